@@ -1,0 +1,23 @@
+# hIPPYlib needs legacy FEniCS, which cannot share an environment with FEniCSx.
+name: dinokit-hippylib
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - fenics-dolfin=2019.1.0
+  - mpich
+  - mpi4py
+  - scipy
+  - h5py
+  - matplotlib-base
+  - typer
+  - rich
+  - pydantic
+  - threadpoolctl
+  - filelock
+  - pytest
+  - setuptools<80
+  - pip
+  - pip:
+      - hippylib==3.2.0

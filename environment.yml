@@ -1,0 +1,41 @@
+name: dinokit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  # Generation
+  - fenics-dolfinx=0.11
+  - petsc4py
+  - mpich
+  - mpi4py
+  - scikit-sparse>=0.5
+  - numba
+  - cxx-compiler
+  # Datasets and training
+  - h5py
+  - scipy
+  - pytorch>=2.11
+  - safetensors
+  # The command
+  - typer
+  - rich
+  - pydantic
+  - matplotlib-base
+  - threadpoolctl
+  - filelock
+  # Examples, benchmarks and tests
+  - python-gmsh
+  - scikit-learn
+  - lightning
+  - transformers
+  - accelerate
+  - pytest
+  - hypothesis
+  - ruff
+  - mypy
+  - setuptools
+  - pip
+  - pip:
+      - momo-opt
+      - pytorch-optimizer

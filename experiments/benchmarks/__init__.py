@@ -1,0 +1,1 @@
+"""Speed benchmarks: each module times dinokit beside a peer in one run and returns rows."""
