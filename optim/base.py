@@ -1,0 +1,253 @@
+"""The calling contract of every optimizer here: `backward`, `step` and checkpoints."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from .guard import DeviceGuard
+from .ledger import GradientMark, Ledger, any_gradient, calling_scaler, plain_loss
+from .ranks import Distributed, Ranks
+from .scalars import Scalar
+
+Loss = Tensor | Callable[[], Tensor]
+
+RIGHT_CALL = """
+    optimizer.zero_grad()
+    optimizer.backward(loss)  # in place of loss.backward()
+    optimizer.step()
+"""
+
+
+class LossOptimizer(Optimizer):
+    """An optimizer that needs more of the loss than its gradient.
+
+    With `torch.distributed` running, `step` is collective: it averages over all processes, as DDP
+    and FSDP do with gradients. `distributed` may instead name a process group, or be False for a
+    model that this process trains alone.
+
+    Hyperparameters live in the parameter groups. Counts and sums that belong to no one parameter
+    live in the first group, which is where every checkpoint format keeps them intact.
+    """
+
+    def __init__(
+        self, params: ParamsT, defaults: dict[str, Any], *, distributed: Distributed = True
+    ) -> None:
+        self._ranks = Ranks(distributed)
+        self._reset_transients()
+        super().__init__(params, defaults)
+        self._progress["steps_taken"] = 0
+        self._step_sizes: list[Scalar] = []
+
+    def backward(self, loss: Loss) -> Tensor:
+        """Stand in for `loss.backward()`, and return the loss without its graph.
+
+        Gradients accumulate, and the loss is added to this step's total. `loss` may be a function
+        that returns the loss; it is then called once, inside `forward_context()`.
+        """
+        if not isinstance(loss, Tensor):
+            if not callable(loss):
+                raise TypeError(
+                    f"`backward` takes the loss as a tensor, or a function that returns one, but "
+                    f"got {type(loss).__name__}."
+                )
+            with torch.enable_grad(), self.forward_context():
+                return self.backward(loss())
+        value = plain_loss(loss)
+        self._ledger.open(self._parameters())
+        self._differentiate(loss)
+        self._ledger.add(value, self._parameters())
+        return loss.detach()
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which a forward pass builds a graph that `backward` can use."""
+        return contextlib.nullcontext()
+
+    @torch._disable_dynamo
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None
+    ) -> Any:
+        """Update the weights, and return the closure's result or else the loss.
+
+        The loss is `loss` if given, else the total that `backward` has seen, else what `closure`
+        returns. A step that raises has changed neither weights nor state.
+        """
+        returned = None if closure is None else self._call_closure(closure, loss is None)
+        try:
+            self._guard.raise_for_skipped_step()
+            self._unscale()
+            value = self._loss_of_step(loss, returned)
+            with torch.no_grad():
+                self._update(value)
+        finally:
+            self._end_step()
+        return returned if closure is not None else value if loss is None else loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._ledger.clear()
+        self._spent = GradientMark.of(self._parameters()) if not set_to_none else None
+        self._clearings += 1
+
+    @property
+    def step_sizes(self) -> list[float]:
+        """Each group's effective step size in the last step: what took the place of `lr`.
+
+        Before the first step it is `lr`. Reading it waits for the device.
+        """
+        pending = [group["lr"] for group in self.param_groups[len(self._step_sizes) :]]
+        return [float(size) for size in self._step_sizes + pending]
+
+    @property
+    def step_size(self) -> float:
+        """The first of `step_sizes`."""
+        return self.step_sizes[0]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for name, value in (self.defaults | param_group).items():
+            _check_hyperparameter(name, value)
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._guard.raise_for_skipped_step(wait=True)
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of the state, at its own precision; torch would cast it to the weights'."""
+        saved_groups = state_dict["param_groups"]
+        expected = (self.defaults.keys() - {"differentiable"}) | {"steps_taken"}
+        if missing := expected - saved_groups[0].keys():
+            raise ValueError(
+                f"This state is not from {type(self).__name__}: it lacks {sorted(missing)}. Build "
+                "the optimizer that saved it, or load the model's weights alone."
+            )
+        loaded: dict[str, Any] = {}
+
+        def hold_back(_: Optimizer, final: dict[str, Any]) -> dict[str, Any]:
+            loaded.update(final)
+            return final | {"state": {}}
+
+        def put_in(_: Optimizer) -> None:
+            keys = (key for group in loaded["param_groups"] for key in group["params"])
+            for key, param in zip(keys, self._parameters(), strict=True):
+                if saved := loaded["state"].get(key):
+                    self.state[param] = {
+                        name: value.to(param.device, copy=True) if torch.is_tensor(value) else value
+                        for name, value in saved.items()
+                    }
+
+        with (
+            self.register_load_state_dict_pre_hook(hold_back),
+            self.register_load_state_dict_post_hook(put_in, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._guard.raise_for_skipped_step(wait=True)
+        kept = ("_ranks", "_step_sizes", *self._settings)
+        return super().__getstate__() | {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._reset_transients()
+
+    _settings: tuple[str, ...] = ()
+    """The attributes that a subclass's constructor sets, and that a copy must keep."""
+
+    @property
+    def _progress(self) -> dict[str, Any]:
+        return self.param_groups[0]
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
+
+    def _reset_transients(self) -> None:
+        self._ledger, self._guard = Ledger(), DeviceGuard()
+        self._spent: GradientMark | None = None
+        self._clearings = 0
+
+    def _differentiate(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def _update(self, loss: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def _end_step(self) -> None:
+        self._ledger.clear()
+        self._spent = GradientMark.of(self._parameters())
+
+    def _unscale(self) -> None:
+        ledger = self._ledger
+        if ledger.loss is not None and (scaler := calling_scaler()) is not None:
+            scale = scaler.scale(torch.ones_like(ledger.loss))
+            ledger.loss = ledger.loss / scale
+            if ledger.curvature is not None:
+                ledger.curvature.divide(scale)
+
+    def _call_closure(self, closure: Callable[[], Any], must_give_loss: bool) -> Any:
+        """Call the closure, and refuse its loss if that covers only the last micro-batch."""
+        earlier, clearings = None, self._clearings
+        fresh = self._spent is None or not self._spent.untouched
+        if must_give_loss and self._ledger.loss is None and fresh:
+            earlier = GradientMark.of(self._parameters())
+            if earlier is not None and not any_gradient(self._parameters()):
+                earlier = None
+        with torch.enable_grad(), self.forward_context():
+            returned = closure()
+        if earlier is None or earlier.replaced or earlier.untouched or clearings != self._clearings:
+            return returned
+        raise RuntimeError(
+            "The closure added to gradients from earlier micro-batches, whose losses "
+            f"{type(self).__name__} has not seen. Call `optimizer.backward(loss)` for each of "
+            "them. In Lightning, give the module\n\n    def backward(self, loss):\n"
+            "        self.optimizers().backward(loss)\n"
+        )
+
+    def _loss_of_step(self, given: Any, returned: Any) -> Tensor | None:
+        """Return the loss that belongs to the gradients, or None if there is nothing to do."""
+        ledger = self._ledger
+        if given is not None:
+            return plain_loss(given)
+        if ledger.loss is not None and not ledger.incomplete:
+            return ledger.loss
+        if returned is not None:
+            return plain_loss(returned)
+        if all(param.grad is None for param in self._parameters()):
+            return None
+        # torch.distributed.checkpoint has the state allocated by a first step with lr = 0.
+        if not self.state and all(group["lr"] == 0 for group in self.param_groups):
+            return None
+        raise RuntimeError(
+            f"{type(self).__name__} has not seen the loss behind "
+            f"{'some of ' if ledger.incomplete else ''}these gradients. Write\n{RIGHT_CALL}\n"
+            "An optimizer that takes no curvature also accepts `optimizer.step(loss=loss)` and "
+            "`optimizer.step(closure)`."
+        )
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {list(choices)}, but is {value!r}.")
+
+
+def check_count(name: str, value: Any, smallest: int = 1) -> None:
+    if not isinstance(value, int) or value < smallest:
+        raise ValueError(f"`{name}` must be a whole number from {smallest} up, but is {value!r}.")
+
+
+def _check_hyperparameter(name: str, value: Any) -> None:
+    if name in ("lr", "eps", "weight_decay", "inertia"):
+        valid, wanted = 0 <= value < math.inf, "finite and not negative"
+    elif name in ("momentum", "beta2"):
+        valid, wanted = 0 <= value < 1, "in [0, 1)"
+    elif name == "betas":
+        valid = isinstance(value, tuple | list) and len(value) == 2
+        valid, wanted = valid and all(0 <= beta < 1 for beta in value), "two numbers in [0, 1)"
+    else:
+        return
+    if not valid:
+        raise ValueError(f"`{name}` must be {wanted}, but is {value!r}.")

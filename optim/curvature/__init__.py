@@ -1,0 +1,1 @@
+"""Curvature estimates, apart from their use."""

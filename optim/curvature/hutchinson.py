@@ -1,0 +1,84 @@
+"""Hutchinson's estimate of a Hessian's diagonal: the mean of z (H z) over random signs z."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernel import working_dtype
+from ..ranks import Ranks
+from ..scalars import Scalar
+from ..seeding import generator_at
+from .graph import GradientGraph
+
+
+def random_signs(params: Sequence[Tensor], *position: int) -> list[Tensor]:
+    """Return independent signs shaped like `params`; complex ones get a sign for each part.
+
+    The signs depend on `position` alone, so that all micro-batches and ranks of a step share them.
+    """
+    sizes = [param.numel() * (1 + param.is_complex()) for param in params]
+    device = params[0].device
+    # Drawing is the slow part, so each random byte looks up eight signs.
+    generator = generator_at(*position, device=device)
+    draws = torch.randint(256, (sum(sizes) // 8 + 1,), generator=generator, device=device)
+    bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device)
+    table = (2 * (bits & 1) - 1).float()
+    flat = table.index_select(0, draws).view(-1)[: sum(sizes)]
+    signs = []
+    for param, part in zip(params, flat.split(sizes), strict=True):
+        if param.is_complex():
+            part = torch.complex(*part.view(2, -1))
+        signs.append(part.view(param.shape).to(param.device, param.dtype))
+    return signs
+
+
+class DiagonalEstimate:
+    """A running sum of estimates, over probes and micro-batches, in at least single precision."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Tensor, Tensor] = {}
+
+    def add(
+        self, graph: GradientGraph, params: Sequence[Tensor], probes: int, *position: int
+    ) -> Tensor:
+        """Add the mean over `probes` probes, and return 0, or NaN if the sum is not finite."""
+        for probe in range(probes):
+            signs = random_signs(params, *position, probe)
+            products = graph.hessian_product(params, signs, last=probe == probes - 1)
+            for param, sign, product in zip(params, signs, products, strict=True):
+                if product is not None:
+                    sample = _real(sign).to(working_dtype(param.dtype)).mul_(_real(product))
+                    if probes > 1:
+                        sample /= probes
+                    if param in self._sums:
+                        sample += self._sums[param]
+                    self._sums[param] = sample
+        device = params[0].device
+        totals = [total.sum().to(device) for total in self._sums.values()]
+        return 0 * torch.stack(totals).sum() if totals else torch.zeros((), device=device)
+
+    def divide(self, divisor: Scalar) -> None:
+        for total in self._sums.values():
+            total /= divisor.to(total.device) if isinstance(divisor, Tensor) else divisor
+
+    def mean_over_ranks(self, params: Sequence[Tensor], ranks: Ranks) -> dict[Tensor, Tensor]:
+        """Return each parameter's estimate, which is 0 where the loss did not use it."""
+        sums = [
+            self._sums[p]
+            if p in self._sums
+            else torch.zeros_like(_real(p), dtype=working_dtype(p.dtype))
+            for p in params
+        ]
+        if ranks.size > 1:
+            joined = ranks.average_(torch.cat([s.reshape(-1).to(sums[0].device) for s in sums]))
+            parts = joined.split([total.numel() for total in sums])
+            sums = [part.view(s.shape).to(s) for part, s in zip(parts, sums, strict=True)]
+        return {
+            param: torch.complex(*total.unbind(-1)) if param.is_complex() else total
+            for param, total in zip(params, sums, strict=True)
+        }
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

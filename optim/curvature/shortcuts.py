@@ -1,0 +1,5 @@
+import contextlib
+
+
+def cheaper_second_derivatives(nodes):
+    return contextlib.nullcontext()
