@@ -1,0 +1,23 @@
+"""Datasets of PDE samples with Jacobians, importers and reduced bases. Needs no FEniCSx or torch."""
+
+from dinokit.data.basis import Basis
+from dinokit.data.dataset import Dataset, open_dataset
+from dinokit.data.description import Description
+from dinokit.data.errors import DatasetError, DinokitError, InputError
+from dinokit.data.importing import ImportSettings, import_dataset
+from dinokit.data.reduction import active_subspace, kle, pod
+
+__all__ = [
+    "Basis",
+    "Dataset",
+    "DatasetError",
+    "Description",
+    "DinokitError",
+    "ImportSettings",
+    "InputError",
+    "active_subspace",
+    "import_dataset",
+    "kle",
+    "open_dataset",
+    "pod",
+]

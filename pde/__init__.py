@@ -1,0 +1,54 @@
+"""PDE problems with their derivatives, and the generation of datasets on many ranks.
+
+Names are imported when first used, so that a hIPPYlib or numpy model needs no FEniCSx.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dinokit.pde.priors import BiLaplacianPrior as BiLaplacianPrior
+    from dinokit.pde.observations import FullState as FullState
+    from dinokit.pde.observations import Functionals as Functionals
+    from dinokit.pde.sampling import GenerationSettings as GenerationSettings
+    from dinokit.pde.hippylib_model import HippylibModel as HippylibModel
+    from dinokit.pde.model import Linearization as Linearization
+    from dinokit.pde.model import Model as Model
+    from dinokit.pde.problem import Problem as Problem
+    from dinokit.pde.observations import Sensors as Sensors
+    from dinokit.pde.model import SolveError as SolveError
+    from dinokit.pde.solver_settings import SolverSettings as SolverSettings
+    from dinokit.pde.spaces import boundary_values as boundary_values
+    from dinokit.pde.checks import check_model as check_model
+    from dinokit.pde.generation import generate as generate
+    from dinokit.pde.loading import load_problem as load_problem
+    from dinokit.pde.meshes import read_mesh as read_mesh
+
+_MODULE_OF = {
+    "BiLaplacianPrior": "priors",
+    "FullState": "observations",
+    "Functionals": "observations",
+    "GenerationSettings": "sampling",
+    "HippylibModel": "hippylib_model",
+    "Linearization": "model",
+    "Model": "model",
+    "Problem": "problem",
+    "Sensors": "observations",
+    "SolveError": "model",
+    "SolverSettings": "solver_settings",
+    "boundary_values": "spaces",
+    "check_model": "checks",
+    "generate": "generation",
+    "load_problem": "loading",
+    "read_mesh": "meshes",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULE_OF)

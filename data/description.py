@@ -1,0 +1,68 @@
+"""What a model tells about its spaces, so that nothing after generation needs the model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+
+@dataclass(frozen=True)
+class Description:
+    """The mesh, nodes, inner products and prior of a model. Any part may be unknown.
+
+    The prior is N(`prior_mean`, C) with C = K^-1 W K^-1, for K = `prior_stiffness` and
+    W = `prior_weight`. A bi-Laplacian has the mass matrix as W, and K = W gives any precision K.
+    Without a prior, C is taken as the identity.
+    """
+
+    parameter_coordinates: np.ndarray | None = None
+    """(dM, dimension). The components of a vector at one node follow each other."""
+    parameter_mass: sparse.csr_array | None = None
+    output_coordinates: np.ndarray | None = None
+    """(dQ, dimension): the sensor or the node of each output."""
+    output_mass: sparse.csr_array | None = None
+    """Given where the output is a field."""
+    state_coordinates: np.ndarray | None = None
+    mesh_points: np.ndarray | None = None
+    mesh_cells: np.ndarray | None = None
+    """(cells, vertices per cell), as rows of `mesh_points` in the vertex order of Basix."""
+    prior_mean: np.ndarray | None = None
+    prior_stiffness: sparse.csr_array | None = None
+    prior_weight: sparse.csr_array | None = None
+
+    @property
+    def jacobian_norm(self) -> str:
+        """The name of the norm in which Jacobians are measured."""
+        return "Frobenius (no prior)" if self.prior_stiffness is None else "prior-weighted"
+
+    def apply_covariance(self, block: np.ndarray) -> np.ndarray:
+        """Return C @ block, for a block (dM, k)."""
+        if self.prior_weight is None:
+            return block
+        return self._stiffness.solve(self.prior_weight @ self._stiffness.solve(block))
+
+    def squared_prior_norm(self, rows: np.ndarray) -> float:
+        """Return |rows C^(1/2)|^2 in the Frobenius norm, for rows (k, dM)."""
+        block = rows.T.astype(np.float64)
+        if self.prior_weight is None:
+            return float(np.square(block).sum())
+        block = self._stiffness.solve(block)
+        return float(np.einsum("ij,ij", block, self.prior_weight @ block))
+
+    def apply_output_mass(self, block: np.ndarray) -> np.ndarray:
+        """Apply the matrix of the outputs' inner product to a block (dQ, k)."""
+        return block if self.output_mass is None else self.output_mass @ block
+
+    @cached_property
+    def _stiffness(self) -> Any:
+        assert self.prior_stiffness is not None
+        options = {"SymmetricMode": True}
+        return sparse.linalg.splu(
+            self.prior_stiffness.tocsc(), "MMD_AT_PLUS_A", 0.0, options=options
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the factorization behind when a dataset goes to a worker process."""
+        return {key: value for key, value in vars(self).items() if key != "_stiffness"}

@@ -1,0 +1,13 @@
+"""Errors whose message says all that a user needs, so that the command shows no traceback."""
+
+
+class DinokitError(Exception):
+    """A failure with a known cause and a remedy."""
+
+
+class InputError(DinokitError, ValueError):
+    """A setting, an argument or a user's file cannot be used."""
+
+
+class DatasetError(DinokitError, ValueError):
+    """A dataset is missing, damaged, or not the one that was asked for."""

@@ -1,0 +1,113 @@
+"""Reading a table of numbers from a text file, as people and spreadsheets write them."""
+
+import csv
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dinokit.data.errors import InputError
+
+_Row = tuple[int, list[str]]
+_UNIT = re.compile(r"\s*[(\[].*[)\]]$")
+
+
+def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> np.ndarray:
+    """Return the numbers of a CSV file as a two-dimensional array.
+
+    Cells are split at tabs, semicolons, bars, commas or spaces. Empty rows, `#` comments, titles
+    and a header are passed over. If the header names all of `columns`, in any order and letter
+    case, only these are read. Otherwise every column must hold numbers.
+    """
+    path = Path(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV (UTF-8).")
+    rows = _split(text)
+    header, rows, places = _find_columns(rows, columns)
+    if not rows:
+        raise InputError(f"{path} has no rows of numbers.")
+    table = np.empty((len(rows), len(places)))
+    rows = [(line, cells) for line, cells in rows if cells != header]
+    for row, (line, cells) in enumerate(rows):
+        if len(cells) <= max(places) or any(cells[len(header or rows[0][1]) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells where the table has "
+                f"{len(header or rows[0][1])}. Use one separator, and a point for decimals."
+            )
+        for column, place in enumerate(places):
+            number = _number(cells[place])
+            if number is None or not math.isfinite(number):
+                raise InputError(f"{path}, line {line}: {cells[place]!r} is not a finite number.")
+            table[row, column] = number
+    return table[: len(rows)]
+
+
+def _split(text: str) -> list[_Row]:
+    """Return the line number and cells of each row that has any."""
+    lines = [(n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
+    # `numpy.savetxt` writes its header as a comment.
+    content = [line for _, line in lines if not line.lstrip().startswith("#")]
+    sample = [line for line in content if re.search(r"\d", line)][-100:]
+    common = (mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) > len(sample))
+    separator = next(common, " ")
+    rows = []
+    for number, line in lines:
+        if comment := line.lstrip().startswith("#"):
+            line = line.lstrip(" #")
+        line = " ".join(line.split()) if separator == " " else line
+        reader = csv.reader([line], delimiter=separator, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(reader, [])]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            rows.append((-number if comment else number, cells))
+    return rows
+
+
+def _find_columns(
+    rows: list[_Row], columns: Sequence[str]
+) -> tuple[list[str], list[_Row], list[int]]:
+    """Return the header that names `columns` (or nothing), the data rows and the cells to read."""
+    for at, (_, cells) in enumerate(rows if columns else ()):
+        names = [_UNIT.sub("", cell).lower() for cell in cells]
+        if all(names.count(column) == 1 for column in columns):
+            body = [row for row in rows[at + 1 :] if row[0] > 0]
+            return cells, body, [names.index(column) for column in columns]
+    rows = [row for row in rows if row[0] > 0]
+    # A row with as many numbers as words is data, so that a typing slip is never taken for a title.
+    start = 0
+    while start < len(rows) and _is_text(rows[start][1]):
+        start += 1
+    body = rows[start:]
+    filled = [place for place, cell in enumerate(body[0][1]) if cell] if body else []
+    if filled and not any(any(cells[: filled[0]]) for _, cells in body):
+        return [], body, list(range(filled[0], filled[-1] + 1))
+    return [], body, list(range(len(body[0][1]))) if body else []
+
+
+def _is_text(cells: list[str]) -> bool:
+    words = [cell for cell in cells if cell and _number(cell) is None]
+    looks_numeric = any(
+        re.match(r"[-+.]?\d", word) and not re.search(r"\s", word) for word in words
+    )
+    return 2 * len(words) > sum(map(bool, cells)) and not looks_numeric
+
+
+def _number(cell: str) -> float | None:
+    """Read a number. A comma that was not the separator is a decimal comma."""
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
+        raise InputError(
+            f"{cell!r} may have a decimal or a thousands comma. Write it with a point."
+        )
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return None

@@ -1,0 +1,1 @@
+"""Sparse linear solvers for many matrices with one pattern."""

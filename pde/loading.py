@@ -1,0 +1,109 @@
+"""Finding a problem by its name, and building it with checked settings."""
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydantic
+from pydantic_core import to_jsonable_python
+
+from dinokit.data import InputError
+from dinokit.data.settings import Settings, require_known, unknown_name
+from dinokit.pde.solver_settings import SolverSettings
+
+PRESETS = ("wells", "line", "convection", "hyperelasticity")
+
+
+def load_problem(name: str, /, **settings: Any) -> Any:
+    """Build a preset, or the model that `path/to/file.py:function` returns.
+
+    `settings` are the function's keyword arguments and the fields of `SolverSettings`. A
+    `hippylib.Model` comes back wrapped as a model. The result's `origin` has all resolved settings.
+    """
+    return build_problem(name, settings)
+
+
+def build_problem(name: str, settings: Mapping[str, Any], *, reserved: Collection[str] = ()) -> Any:
+    """Do the work of `load_problem`, for a caller that has the settings `reserved` of its own."""
+    function, label = _find(name)
+    kind = _settings_of(function)
+    if clash := sorted(set(kind.model_fields) & {*reserved, "problem"}):
+        raise InputError(f"{label} has an argument {clash[0]!r}, as dinokit has. Rename it.")
+    require_known(settings, {*kind.model_fields, *SolverSettings.model_fields, *reserved})
+    own, solver = kind.split({key: _plain(value) for key, value in settings.items()})
+    arguments = dict(kind(**own))
+    model = _as_model(function(**arguments), label)
+    resolved = to_jsonable_python(arguments, fallback=_describe_value)
+    if isinstance(getattr(model, "solver", None), SolverSettings):
+        model.solver = model.solver.replace(**solver)
+    elif solver:
+        raise InputError(f"{label} brings its own solver, so {next(iter(solver))!r} cannot be set.")
+    with contextlib.suppress(AttributeError):
+        object.__setattr__(model, "origin", {"problem": label, **resolved})
+    return model
+
+
+def _find(name: str) -> tuple[Callable[..., Any], str]:
+    """Return the function, and a label for it that does not depend on the working folder."""
+    if name in PRESETS:
+        return getattr(importlib.import_module("dinokit.pde.presets"), name), name
+    file, colon, function = name.rpartition(":")
+    if not colon:
+        if name.endswith(".py"):
+            raise InputError(f"Name the function that builds the problem: {name}:FUNCTION.")
+        error = unknown_name("preset", name, PRESETS)
+        raise InputError(f"{error} Give a problem of your own as FILE.py:FUNCTION.")
+    path = Path(file)
+    spec = importlib.util.spec_from_file_location(f"dinokit_problem_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"There is no Python file {path}.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # As a script can, it may import the files beside it.
+    spec.loader.exec_module(module)
+    if not callable(getattr(module, function, None)):
+        defined = vars(module).items()
+        known = [key for key, value in defined if getattr(value, "__module__", "") == spec.name]
+        raise unknown_name(f"function in {path}", function, known)
+    return getattr(module, function), f"{path.name}:{function}"
+
+
+def _settings_of(function: Callable[..., Any]) -> type[Settings]:
+    """Turn a function's arguments into settings, typed by their annotations where they have any."""
+    fields: dict[str, Any] = {}
+    for name, argument in inspect.signature(function, eval_str=True).parameters.items():
+        if argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL):
+            default = ... if argument.default is argument.empty else argument.default
+            guess = type(default) if type(default) in (bool, float, str) else Any
+            guess = int | float if type(default) is int else guess
+            typed = argument.annotation is not argument.empty
+            fields[name] = (argument.annotation if typed else guess, default)
+    return pydantic.create_model("ProblemSettings", __base__=Settings, **fields)
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _describe_value(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else type(value).__name__
+
+
+def _as_model(built: Any, label: str) -> Any:
+    if (hippylib := sys.modules.get("hippylib")) and isinstance(built, hippylib.Model):
+        from dinokit.pde.hippylib_model import HippylibModel
+
+        return HippylibModel(built)
+    if not (hasattr(built, "linearize") and hasattr(built, "prior")):
+        raise InputError(
+            f"{label} returned {type(built).__name__}. It must return a Problem, a hippylib.Model "
+            "or another object with `linearize(m)` and `prior`."
+        )
+    return built

@@ -1,0 +1,116 @@
+"""What the ranks of a generation job need from each other."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dinokit.data import DinokitError, InputError
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_LAUNCHER_SIZES = (
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+)
+
+
+def world() -> Any:
+    """Start MPI and return its world, unless the job was launched by another MPI."""
+    from mpi4py import MPI
+
+    comm = MPI.COMM_WORLD
+    for name in _LAUNCHER_SIZES:
+        if comm.size == 1 and (size := os.environ.get(name, "1")).isdigit() and int(size) > 1:
+            raise InputError(
+                f"The launcher started {size} processes ({name}), but each sees itself as rank 0 "
+                f"of 1: it does not belong to {MPI.get_vendor()[0]}. Use this environment's own "
+                "mpiexec, or give srun the matching --mpi option."
+            )
+    return comm
+
+
+def wait_for_all(comm: Any, meanwhile: Callable[[], None] = lambda: None) -> None:
+    """Wait for all ranks without keeping a core busy. Collective."""
+    request, pause = comm.Ibarrier(), 1e-4
+    while not request.Test():
+        meanwhile()
+        time.sleep(pause := min(2 * pause, 0.02))
+
+
+def together(
+    comm: Any,
+    work: Callable[[], T],
+    *,
+    meanwhile: Callable[[], None] = lambda: None,
+    patience: float = 30.0,
+) -> T:
+    """Call `work` on every rank. If it raises on one, raise on all. Collective.
+
+    A rank that has raised waits `patience` seconds for the others, and then aborts the job.
+    """
+    if comm.size == 1:
+        return work()
+    error: Exception | None = None
+    try:
+        result = work()
+    except Exception as caught:
+        error = caught
+    deadline = time.monotonic() + patience
+
+    def wait() -> None:
+        meanwhile()
+        if error is not None and time.monotonic() > deadline:
+            trace = None if isinstance(error, DinokitError) else error
+            logger.error("Rank %d failed: %s", comm.rank, error, exc_info=trace)
+            comm.Abort(1)
+
+    wait_for_all(comm, wait)
+    shared = error
+    if error is not None and not isinstance(error, DinokitError):
+        shared = DinokitError(f"Rank {comm.rank} failed with {type(error).__name__}: {error}")
+    errors = [found for found in comm.allgather(shared) if found is not None]
+    if errors:
+        raise error or errors[0]
+    return result
+
+
+def on_first_rank(comm: Any, work: Callable[[], T]) -> T:
+    """Call `work` on rank 0, and give every rank its result or its error. Collective."""
+    return comm.bcast(together(comm, lambda: work() if comm.rank == 0 else None))
+
+
+class Counters:
+    """Integers on rank 0 that any rank adds to atomically, without rank 0 having to answer.
+
+    Creating and freeing them is collective.
+    """
+
+    def __init__(self, comm: Any, count: int) -> None:
+        from mpi4py import MPI
+
+        self._count = count
+        self._window = MPI.Win.Allocate(8 * count * (comm.rank == 0), 8, comm=comm)
+        self._window.Lock_all()
+        if comm.rank == 0:
+            self._window.Put(np.zeros(count, dtype=np.int64), 0)
+            self._window.Flush(0)
+        comm.Barrier()
+
+    def add(self, *amounts: int) -> list[int]:
+        """Add one amount to each counter, and return the values from before."""
+        given, before = np.array(amounts, dtype=np.int64), np.empty(self._count, dtype=np.int64)
+        self._window.Get_accumulate(given, before, 0)
+        self._window.Flush(0)
+        return before.tolist()
+
+    def free(self) -> None:
+        """Release the counters. Collective."""
+        self._window.Unlock_all()
+        self._window.Free()
