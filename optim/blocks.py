@@ -37,6 +37,9 @@ class Block:
         parts = self._real_parts(params)
         self.size = sum(part.numel() for part in parts)
         self._order = _memory_order(parts[0]) if len(parts) == 1 else None
+        self._in_order = parts[0].is_contiguous()
+        self.kinship = group, first.dtype, first.device, states[0]["step"], states[0]["samples"]
+        """Equal for blocks that have the same coefficients."""
         self._description = _describe(first)
         self._flat = {kind: self._adopt(kind, parts) for kind in kinds}
         self._views = {kind: [state[kind] for state in states] for kind in kinds}
@@ -78,7 +81,8 @@ class Block:
         parts = self._real_parts(tensors)
         if self._order is None:
             return _flatten_dense_tensors(parts).detach()
-        return parts[0].permute(self._order).contiguous().view(-1).detach()
+        part = parts[0] if self._in_order else parts[0].permute(self._order)
+        return part.contiguous().view(-1).detach()
 
     def _unflatten(self, flat: Tensor, parts: list[Tensor]) -> list[Tensor]:
         if self._order is not None:
@@ -118,7 +122,7 @@ def make_blocks(
         if param.numel() >= alone:
             yield Block(group, [param], [state[param]], kinds)
             continue
-        counts = state[param].get("step", 0), state[param].get("samples", 0)
+        counts = state[param]["step"], state[param]["samples"]
         key = (param.dtype, param.device, is_sharded(param) and shard_count(param), counts)
         if filled[key] + param.numel() > limit:
             alike[key].append([])

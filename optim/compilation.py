@@ -3,7 +3,7 @@
 import functools
 import logging
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,9 +13,7 @@ logger = logging.getLogger(__name__)
 _LARGE_MODEL = 1 << 24
 _EAGER_STEPS_OF_LARGE_MODEL = 8
 _EAGER_WEIGHT_UPDATES = 4_000_000_000
-SMALLEST_COMPILED = 1 << 12
 
-_compiled: dict[Hashable, Callable[..., Any]] = {}
 _broken: set[str] = set()
 
 
@@ -36,28 +34,36 @@ def can_compile(device: torch.device) -> bool:
     return device.type != "cpu" or _has_vectorising_compiler()
 
 
-def call_compiled(
-    function: Any, variant: Hashable, device: torch.device, *arguments: Any
-) -> tuple[bool, Any]:
-    """Return whether the compiled function could be run, and its result.
+class CompiledKernel:
+    """One variant of a function, compiled for all sizes at its first call."""
 
-    A failure to compile comes before any argument is written, so the caller can carry on eagerly.
-    """
-    key = function, variant, device
-    if key not in _compiled:
-        # torch allows only a few variants of one code object, so each variant gets its own.
+    def __init__(self, function: Any, device: torch.device) -> None:
+        # torch allows only a few variants of one code object, so each gets a copy of its own.
         copy = types.FunctionType(function.__code__.replace(), function.__globals__)
-        _compiled[key] = torch.compile(copy, dynamic=True, fullgraph=True, options=_OPTIONS)
-    try:
-        return True, _compiled[key](*arguments)
-    except _compiler_errors() as error:
-        _broken.add(device.type)
-        logger.warning("The update runs uncompiled, and slower: torch.compile failed: %s", error)
-        return False, None
+        self._function = torch.compile(copy, dynamic=True, fullgraph=True, options=_OPTIONS)
+        self._device = device
+
+    @staticmethod
+    @functools.cache
+    def of(function: Any, variant: Hashable, device: torch.device) -> "CompiledKernel":
+        return CompiledKernel(function, device)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Return the result, or None if compilation fails, which is before anything is written."""
+        try:
+            return self._function(*arguments)
+        except _compiler_errors() as error:
+            _broken.add(self._device.type)
+            logger.warning("The update runs uncompiled, and slower: compilation failed: %s", error)
+            return None
 
 
-# An intermediate that is stored, and not recomputed, costs a further pass over memory.
-_OPTIONS: dict[str, Any] = {"realize_reads_threshold": 1000, "realize_opcount_threshold": 1000}
+_OPTIONS: dict[str, Any] = {
+    # An intermediate that is stored, and not recomputed, costs a further pass over memory.
+    "realize_reads_threshold": 1000,
+    "realize_opcount_threshold": 1000,
+    "size_asserts": False,
+}
 
 
 def _compiler_errors() -> tuple[type[Exception], ...]:

@@ -13,11 +13,10 @@ from torch.optim.optimizer import ParamsT
 
 from . import scalars
 from .base import check_choice
-from .blocks import Block
 from .curvature.probing import ProbingOptimizer
-from .diagonal import Group
-from .kernel import Average, Coefficients, Form, new_scale
-from .passes import Passes
+from .diagonal import Group, newest_weight
+from .kernel import Average, Form, new_scale
+from .passes import Job
 from .ranks import Distributed
 from .scalars import Scalar
 from .step_sizes import GroupSums, Move, ngn_moves
@@ -27,23 +26,22 @@ class _AveragedDiagonal(ProbingOptimizer):
     def _momentum(self, group: Group) -> float | None:
         return group["betas"][0] or None
 
-    def _scale_weights(self, group: Group, samples: int) -> tuple[float, float]:
-        if self._form.average == "signed":
-            return 1 / samples, 1.0
-        return super()._scale_weights(group, samples)
+    def _sample_weight(self, group: Group, samples: int) -> float:
+        signed = self._form.average == "signed"
+        return 1 / samples if signed else super()._sample_weight(group, samples)
 
-    def _adjust(self, work: Sequence[tuple[Block, Passes, Coefficients]]) -> None:
+    def _adjust(self, jobs: Sequence[Job]) -> None:
         """Shift a signed average only as far as lifts its smallest magnitude to eps."""
         if self._form.average != "signed":
             return
-        home = work[0][0].device
+        home = jobs[0].block.device
         minima = [
-            new_scale(self._form, c, passes.arrays, passes.arrays.gradient).abs().min().to(home)
-            for block, passes, c in work
+            new_scale(self._form, c, arrays, arrays.gradient).abs().min().to(home)
+            for block, arrays, c in jobs
             if block.size
         ]
         smallest = torch.stack(minima).min()
-        for block, _, c in work:
+        for block, _, c in {job.block.kinship: job for job in jobs}.values():
             low = smallest.item() if scalars.on_host(home) else smallest.to(block.device)
             c["eps"] = scalars.positive_part(c["eps"] - low)
 
@@ -154,7 +152,7 @@ class AdaHessian(ProbingOptimizer):
 
     def _mean_weights(self, group: Group, step: int) -> tuple[float, float] | None:
         """Keep the average with its bias already corrected."""
-        take = (1 - group["betas"][0]) / (1 - group["betas"][0] ** step)
+        take = newest_weight(group["betas"][0], step)
         return 1 - take, take
 
     def _diagonals(self, active: list[list[Tensor]]) -> Mapping[Tensor, Tensor] | None:

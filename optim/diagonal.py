@@ -1,7 +1,7 @@
 """One step of any optimizer that has a diagonal preconditioner, or none."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,12 @@ from .blocks import Block, make_blocks
 from .compilation import worth_compiling
 from .guard import check_step
 from .kernel import Coefficients, Form
-from .passes import Passes
+from .passes import Job, Passes
 from .ranks import Distributed
 from .scalars import Scalar, as_tensor, positive_part, ratio, select
 from .step_sizes import GroupSums, Move, decoupled_moves
 
 Group = dict[str, Any]
-
-# Up to this many weights, an eager step keeps its directions rather than compute them twice.
-_REMEMBERED_WEIGHTS = 1 << 21
 
 
 class DiagonalOptimizer(LossOptimizer):
@@ -54,10 +51,9 @@ class DiagonalOptimizer(LossOptimizer):
         """Return the weights of the old gradient average and the gradient, or None to keep none."""
         return None
 
-    def _scale_weights(self, group: Group, samples: int) -> tuple[float, float]:
-        """Return the weight of the newest of `samples` samples, and the bias correction."""
-        beta = group["betas"][1] if "betas" in group else group["beta2"]
-        return 1 - beta, 1 / (1 - beta**samples)
+    def _sample_weight(self, group: Group, samples: int) -> float:
+        """Return the weight of the newest of `samples` samples in the preconditioner's average."""
+        return newest_weight(group["betas"][1] if "betas" in group else group["beta2"], samples)
 
     def _moves(self, loss: Scalar, groups: Sequence[GroupSums]) -> list[Move]:
         """Apply the step-size rule to the loss above its lower bound."""
@@ -71,7 +67,7 @@ class DiagonalOptimizer(LossOptimizer):
         """Return this step's curvature samples, if any. May take parameters out of `active`."""
         return None
 
-    def _adjust(self, work: Sequence[tuple[Block, Passes, Coefficients]]) -> None:
+    def _adjust(self, jobs: Sequence[Job]) -> None:
         """Change the coefficients in the light of all blocks, before the first pass."""
 
     def _reset_transients(self) -> None:
@@ -112,8 +108,18 @@ class DiagonalOptimizer(LossOptimizer):
         (loss,) = self._ranks.average([read(loss)], home)
         excess = positive_part(loss - self._lower_bound) if self._lower_bound > -math.inf else loss
         sampled = diagonals is not None or not self._form.curvature
-        work = self._prepare(blocks, diagonals, excess, sampled)
-        groups = self._measure(work, read, home)
+        shared: dict[Hashable, tuple[Block, Coefficients]] = {}
+        jobs = []
+        for block in blocks:
+            if block.kinship not in shared:
+                shared[block.kinship] = block, self._coefficients(block, excess, sampled)
+            jobs.append(Job(block, block.gather(diagonals), shared[block.kinship][1]))
+        self._adjust(jobs)
+        compiled = self._compile
+        if compiled is None:
+            compiled = worth_compiling(sum(b.size for b in blocks), self._progress["steps_taken"])
+        passes = Passes(self._form, jobs, compiled=compiled)
+        groups = self._measure(passes, read, home)
         total = sum(group.slope + group.inner for group in groups)
         healthy: Scalar = True
         if device is None:
@@ -123,7 +129,9 @@ class DiagonalOptimizer(LossOptimizer):
                 loss, total, self._lower_bound, lambda: self._count(blocks, sampled, -1)
             )
         moves = self._moves(excess, groups)
-        self._move(work, moves, healthy)
+        for block, c in shared.values():
+            c |= self._move_coefficients(block, moves[block.group], healthy)
+        passes.move()
         self._count(blocks, sampled, 1)
         for name, value in self._proposed.items():
             self._progress[name] = select(healthy, value, self._progress[name])
@@ -131,73 +139,44 @@ class DiagonalOptimizer(LossOptimizer):
         if self._form.step_size == "coordinate":
             self._step_sizes = [g.lr * ratio(g.inner, g.slope) for g in groups]
 
-    def _prepare(
-        self,
-        blocks: list[Block],
-        diagonals: Mapping[Tensor, Tensor] | None,
-        excess: Scalar,
-        sampled: bool,
-    ) -> list[tuple[Block, Passes, Coefficients]]:
-        weights = sum(block.size for block in blocks)
-        compiled = self._compile
-        if compiled is None:
-            compiled = worth_compiling(weights, self._progress["steps_taken"])
-        remember = weights <= _REMEMBERED_WEIGHTS
-        work = []
-        for block in blocks:
-            group, counts = self.param_groups[block.group], block.states[0]
-            c: Coefficients = {}
-            if mean_weights := self._mean_weights(group, counts["step"] + 1):
-                c["keep"], c["take"] = mean_weights
-            if self._form.average is not None:
-                c["weight"], c["debias"] = self._scale_weights(group, counts["samples"] + sampled)
-                c["eps"] = max(group["eps"], 1e-37)
-            if self._form.step_size == "coordinate":
-                c["loss"], c["lr"] = _for_block(excess, block), float(group["lr"])
-            passes = Passes(
-                self._form, block.gather(diagonals), compiled=compiled, remember=remember
-            )
-            work.append((block, passes, c))
-        self._adjust(work)
-        return work
+    def _coefficients(self, block: Block, excess: Scalar, sampled: bool) -> Coefficients:
+        group, counts = self.param_groups[block.group], block.states[0]
+        c: Coefficients = {"lr": float(group["lr"])}
+        if mean_weights := self._mean_weights(group, counts["step"] + 1):
+            c["keep"], c["take"] = mean_weights
+        if self._form.average is not None:
+            c["eps"] = max(group["eps"], 1e-37)
+            if sampled:
+                c["new"] = self._sample_weight(group, counts["samples"] + 1)
+                c["old"] = 1 - c["new"]
+        if self._form.step_size == "coordinate":
+            c["loss"] = _for_block(excess, block)
+        return c
 
     def _measure(
-        self,
-        work: Sequence[tuple[Block, Passes, Coefficients]],
-        read: Callable[[Tensor], Scalar],
-        home: torch.device,
+        self, passes: Passes, read: Callable[[Tensor], Scalar], home: torch.device
     ) -> list[GroupSums]:
         sums: list[Scalar] = [0.0] * (2 * len(self.param_groups))
-        for block, passes, c in work:
-            for piece in passes.measure(c):
-                for index, value in enumerate(piece, 2 * block.group):
-                    # The mean over the ranks counts every shard 1 / shards times.
-                    number = read(value) if block.shards == 1 else read(value) * block.shards
-                    sums[index] = sums[index] + number
+        for block, piece in passes.measure():
+            for index, value in enumerate(piece, 2 * block.group):
+                # The mean over the ranks counts every shard 1 / shards times.
+                number = read(value) if block.shards == 1 else read(value) * block.shards
+                sums[index] = sums[index] + number
         totals = self._ranks.average(sums, home)
         return [
             GroupSums(float(group["lr"]), group["weight_decay"], *totals[2 * k : 2 * k + 2])
             for k, group in enumerate(self.param_groups)
         ]
 
-    def _move(
-        self, work: Sequence[tuple[Block, Passes, Coefficients]], moves: list[Move], healthy: Scalar
-    ) -> None:
-        by_group = []
-        for group, move in zip(self.param_groups, moves, strict=True):
-            momentum = self._momentum(group) or 0.0
-            c = {"momentum": momentum, "size": (1 - momentum) * move.size}
-            if group["weight_decay"]:
-                c["decay"] = self._decay_share(momentum) * move.decay
-            if healthy is not True:
-                c["healthy"] = healthy
-            by_group.append(c)
-        # Backwards, because what the first pass read last is still in the cache.
-        for block, passes, c in reversed(work):
-            for name, value in by_group[block.group].items():
-                c[name] = _for_block(value, block)
-            passes.move(c)
-            block.scatter(passes.arrays)
+    def _move_coefficients(self, block: Block, move: Move, healthy: Scalar) -> Coefficients:
+        group = self.param_groups[block.group]
+        momentum = self._momentum(group) or 0.0
+        c = {"momentum": momentum, "size": (momentum - 1) * move.size}
+        if group["weight_decay"]:
+            c["decay"] = -self._decay_share(momentum) * move.decay
+        if healthy is not True:
+            c["healthy"] = healthy
+        return {name: _for_block(value, block) for name, value in c.items()}
 
     def _count(self, blocks: list[Block], sampled: bool, steps: int) -> None:
         self._progress["steps_taken"] += steps
@@ -243,6 +222,11 @@ class DiagonalOptimizer(LossOptimizer):
                 f"{type(self).__name__} does not take sparse gradients. Build the embedding with "
                 "`sparse=False`, or give its weight to `torch.optim.SparseAdam`."
             )
+
+
+def newest_weight(beta: float, count: int) -> float:
+    """Return the weight of the newest of `count` values in a bias-corrected moving average."""
+    return (1 - beta) / (1 - beta**count)
 
 
 def _for_block(value: Scalar, block: Block) -> Scalar:

@@ -1,16 +1,19 @@
 """The elementwise arithmetic that all diagonal optimizers share.
 
     m <- keep m + take g                      or m = g, without a gradient average
-    A <- A + weight (sample - A)              the sample is g^2, or comes from a curvature probe
-    D  = eps + debias (A, sqrt A or |A|)      or D = 1, without a preconditioner
-    u <- momentum u - size m / D - decay x    the first term only with momentum
+    A <- old A + new sample                   the sample is g^2, or comes from a curvature probe
+    D  = eps + (A, sqrt A or |A|)             or D = 1, without a preconditioner
+    u <- momentum u + size m / D + decay x    the first term only with momentum
     x <- x + u
+
+A is kept with its bias already corrected.
 
 A step makes two passes. `summands` changes nothing and gives the sums that the step size needs.
 `move` then writes weights and state. The same functions run eagerly and under `torch.compile`.
 """
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +47,10 @@ class Arrays(NamedTuple):
     scale: Tensor | None = None
     displacement: Tensor | None = None
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Arrays":
+        mapped: list[Any] = [array if array is None else function(array) for array in self]
+        return Arrays(*mapped)
+
 
 class Direction(NamedTuple):
     """The new m and A, and m / D."""
@@ -63,11 +70,10 @@ def new_scale(form: Form, c: Coefficients, arrays: Arrays, gradient: Tensor) -> 
     sample = arrays.diagonal if form.curvature else gradient
     if sample is None:
         return arrays.scale
+    kept = arrays.scale * c["old"]
     if form.average == "squared":
-        sample = sample * sample
-    elif form.average == "absolute":
-        sample = sample.abs()
-    return torch.lerp(arrays.scale, sample, c["weight"])
+        return _add_multiple(kept, c["new"], sample * sample)
+    return _add_multiple(kept, c["new"], sample.abs() if form.average == "absolute" else sample)
 
 
 def direction(form: Form, c: Coefficients, arrays: Arrays) -> Direction:
@@ -77,12 +83,11 @@ def direction(form: Form, c: Coefficients, arrays: Arrays) -> Direction:
     if form.average is None:
         return Direction(mean, None, mean)
     scale = new_scale(form, c, arrays, gradient)
-    divisor = scale * c["debias"]
-    if form.average == "squared":
-        divisor.sqrt_()
-    elif form.average == "signed":
-        divisor.abs_()
-    return Direction(mean, scale, mean / divisor.add_(c["eps"]))
+    if form.average == "absolute":
+        divisor = scale + c["eps"]
+    else:
+        divisor = (scale.sqrt() if form.average == "squared" else scale.abs()).add_(c["eps"])
+    return Direction(mean, scale, mean / divisor)
 
 
 def summands(form: Form, c: Coefficients, arrays: Arrays, along: Direction | None) -> list[Tensor]:
@@ -129,8 +134,8 @@ def _move(form: Form, c: Coefficients, arrays: Arrays, along: Direction) -> None
     weights = _widen(arrays.weights)
     target = weights if arrays.displacement is None else arrays.displacement.mul_(c["momentum"])
     if "decay" in c:
-        _add_multiple(target, -c["decay"], weights)
-    _add_multiple(target, -c["size"], step)
+        _add_multiple(target, c["decay"], weights)
+    _add_multiple(target, c["size"], step)
     if target is not weights:
         weights.add_(target)
     if weights is not arrays.weights:

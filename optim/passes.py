@@ -1,92 +1,116 @@
-"""The two passes of a step over one block, run eagerly in pieces or compiled."""
+"""The two passes of a step over its blocks, run eagerly in pieces or compiled."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import kernel
-from .compilation import SMALLEST_COMPILED, call_compiled, can_compile
+from .blocks import Block
+from .compilation import CompiledKernel, can_compile
 from .kernel import Arrays, Coefficients, Direction, Form
 from .scalars import as_tensor
 
 # Eager temporaries stay in a core's cache, or at least small beside an accelerator's memory.
 _PIECE_PER_THREAD = 1 << 16
 _ACCELERATOR_PIECE = 1 << 24
-# One core reads memory faster from several places at once than from one.
-_LANES = 4
+# Up to this many weights, an eager step keeps its directions rather than compute them twice.
+_REMEMBERED_WEIGHTS = 1 << 21
+# Compiled sums go row by row, because a loop of fixed length is much the tightest.
+_ROW = 1 << 10
+_SMALLEST_COMPILED = 4 * _ROW
+
+
+class Job(NamedTuple):
+    """A block with its gathered arrays. Like blocks share one dictionary of coefficients."""
+
+    block: Block
+    arrays: Arrays
+    coefficients: Coefficients
 
 
 class Passes:
-    """One block's share of one step. `remember` keeps the directions between the passes."""
+    def __init__(self, form: Form, jobs: Sequence[Job], *, compiled: bool) -> None:
+        self._form, self._jobs, self._compiled = form, jobs, compiled
+        self._remember = sum(job.block.size for job in jobs) <= _REMEMBERED_WEIGHTS
+        self._remembered: dict[Block, list[tuple[Arrays, Direction]]] = {}
+        self._prepared: dict[int, tuple[CompiledKernel, tuple[str, ...], Tensor]] = {}
 
-    def __init__(self, form: Form, arrays: Arrays, *, compiled: bool, remember: bool) -> None:
-        self.form, self.arrays = form, arrays
-        self._device = arrays.weights.device
-        self._compiled = compiled and arrays.weights.numel() >= SMALLEST_COMPILED
-        self._remember = remember
-        self._remembered: list[tuple[Arrays, Direction]] = []
+    def measure(self) -> Iterator[tuple[Block, list[Tensor]]]:
+        """Yield the sums of `kernel.summands` over the pieces of each block."""
+        form = self._form
+        for job in self._jobs:
+            block, arrays, c = job
+            if (sums := self._try_compiled(_compiled_sums, job)) is not None:
+                yield block, sums
+                continue
+            for piece in _pieces(arrays):
+                along = _direction_to_measure(form, c, piece)
+                if self._remember and along is not None:
+                    self._remembered.setdefault(block, []).append((piece, along))
+                yield block, [terms.sum() for terms in kernel.summands(form, c, piece, along)]
 
-    def measure(self, c: Coefficients) -> list[list[Tensor]]:
-        """Return the sums of `kernel.summands`, for each of some pieces that make up the block."""
-        sums, rest = [], self.arrays
-        if self._compiled and can_compile(self._device):
-            lanes = _LANES if self._device.type == "cpu" else 1
-            size = rest.weights.numel()
-            even = size - size % lanes
-            head = rest if even == size else _slice(rest, 0, even)
-            rows = Arrays(*(a if a is None else a.view(lanes, -1).detach() for a in head))  # type: ignore[arg-type]
-            done, result = self._call(_measure_lanes, c, rows, lanes)
-            if done:
-                if even == size:
-                    return [result]
-                sums, rest = [result], _slice(rest, even, size)
-        for piece in _pieces(rest):
-            along = _direction_to_measure(self.form, c, piece)
-            sums.append([terms.sum() for terms in kernel.summands(self.form, c, piece, along)])
-            if self._remember and along is not None and rest is self.arrays:
-                self._remembered.append((piece, along))
-        return sums
+    def move(self) -> None:
+        """Write the update. Backwards, since what was measured last is still in the cache."""
+        form = self._form
+        self._prepared.clear()
+        for job in reversed(self._jobs):
+            block, arrays, c = job
+            if block in self._remembered:
+                for piece, along in self._remembered.pop(block):
+                    kernel.move(form, c, piece, along)
+            elif self._try_compiled(_compiled_move, job) is None:
+                for piece in _pieces(arrays):
+                    kernel.move(form, c, piece, kernel.direction(form, c, piece))
+            block.scatter(arrays)
 
-    def move(self, c: Coefficients) -> None:
-        if self._remembered:
-            for piece, along in self._remembered:
-                kernel.move(self.form, c, piece, along)
-        elif not (
-            self._compiled and can_compile(self._device) and self._call(_move, c, self.arrays)[0]
-        ):
-            for piece in _pieces(self.arrays):
-                _move(self.form, c, piece)
-
-    def _call(self, function, c: Coefficients, arrays: Arrays, *rest):
-        dtype = kernel.working_dtype(arrays.weights.dtype)
-        tensors = {name: as_tensor(value, dtype, self._device) for name, value in c.items()}
-        variant = self.form, tuple(c), tuple(a if a is None else a.dtype for a in arrays)
-        return call_compiled(function, variant, self._device, self.form, tensors, arrays, *rest)
+    def _try_compiled(self, function: Callable[..., Any], job: Job) -> list[Tensor] | None:
+        block, arrays, c = job
+        if not (self._compiled and block.size >= _SMALLEST_COMPILED and can_compile(block.device)):
+            return None
+        if id(c) not in self._prepared:
+            names = tuple(c)
+            values = torch.stack([as_tensor(v, block.dtype, block.device) for v in c.values()])
+            variant = self._form, names, tuple(a if a is None else a.dtype for a in arrays)
+            self._prepared[id(c)] = (
+                CompiledKernel.of(function, variant, block.device),
+                names,
+                values,
+            )
+        compiled, names, values = self._prepared[id(c)]
+        return compiled(self._form, names, values, arrays)
 
 
 def _direction_to_measure(form: Form, c: Coefficients, arrays: Arrays) -> Direction | None:
     return None if form.step_size == "constant" else kernel.direction(form, c, arrays)
 
 
-def _measure_lanes(form: Form, c: Coefficients, rows: Arrays, lanes: int) -> list[Tensor]:
-    terms = []
-    for lane in range(lanes):
-        row = Arrays(*[a if a is None else a[lane] for a in rows])  # type: ignore[arg-type]
-        terms.append(kernel.summands(form, c, row, _direction_to_measure(form, c, row)))
-    return [sum(kind[1:], kind[0]).sum() for kind in zip(*terms, strict=True)]
+def _compiled_sums(
+    form: Form, names: tuple[str, ...], values: Tensor, arrays: Arrays
+) -> list[Tensor]:
+    c = {name: values[index] for index, name in enumerate(names)}
+    # One row too few, so that the rest is never empty and one compilation serves all sizes.
+    rows = arrays.weights.shape[0] // _ROW - 1
+    head = arrays.map(lambda array: array[: rows * _ROW].view(rows, _ROW))
+    rest = arrays.map(lambda array: array[rows * _ROW :])
+    terms = [kernel.summands(form, c, a, _direction_to_measure(form, c, a)) for a in (head, rest)]
+    return [many.sum(1).sum() + few.sum() for many, few in zip(*terms, strict=True)]
 
 
-def _move(form: Form, c: Coefficients, arrays: Arrays) -> None:
+def _compiled_move(
+    form: Form, names: tuple[str, ...], values: Tensor, arrays: Arrays
+) -> list[Tensor]:
+    c = {name: values[index] for index, name in enumerate(names)}
     kernel.move(form, c, arrays, kernel.direction(form, c, arrays))
-
-
-def _slice(arrays: Arrays, start: int, stop: int) -> Arrays:
-    return Arrays(*(a if a is None else a[start:stop] for a in arrays))  # type: ignore[arg-type]
+    return []
 
 
 def _pieces(arrays: Arrays) -> list[Arrays]:
-    size = arrays.weights.numel()
     on_cpu = arrays.weights.is_cpu
     length = _PIECE_PER_THREAD * torch.get_num_threads() if on_cpu else _ACCELERATOR_PIECE
-    if size <= length:
+    if arrays.weights.numel() <= length:
         return [arrays]
-    return [_slice(arrays, start, start + length) for start in range(0, size, length)]
+    count = -(-arrays.weights.numel() // length)
+    split = [[None] * count if array is None else array.split(length) for array in arrays]
+    return [Arrays(*piece) for piece in zip(*split, strict=True)]
