@@ -1,0 +1,1 @@
+"""The `dinokit` command. It imports a part of the library only when a command needs it."""

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from dinokit.data.errors import DinokitError, InputError
+from dinokit.data.hdf5 import arrays_in
 from dinokit.data.tables import read_table
 
 ONLY_ARRAY = ""
@@ -59,10 +60,7 @@ def _open(path: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
             found = {entry.filename[:-4]: _open_member(path, archive, entry) for entry in members}
         return {name: array for name, array in found.items() if array is not None}
     if suffix in (".h5", ".hdf5", ".hdf", ".mat") or h5py.is_hdf5(path):
-        file = stack.enter_context(h5py.File(path, "r", locking=False))
-        names: list[str] = []
-        file.visit(names.append)
-        return {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}
+        return arrays_in(stack.enter_context(h5py.File(path, "r", locking=False)))
     return {ONLY_ARRAY: read_table(path)}
 
 

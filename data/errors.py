@@ -11,3 +11,7 @@ class InputError(DinokitError, ValueError):
 
 class DatasetError(DinokitError, ValueError):
     """A dataset is missing, damaged, or not the one that was asked for."""
+
+
+class StoppedError(DinokitError):
+    """A signal ended the job, after it had saved its work."""

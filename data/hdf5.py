@@ -61,3 +61,10 @@ def checked(array: h5py.Dataset) -> h5py.Dataset:
 def read_whole(array: h5py.Dataset) -> np.ndarray:
     """Read a stored array after checking its size."""
     return np.asarray(checked(array)[()])
+
+
+def arrays_in(file: h5py.File) -> dict[str, h5py.Dataset]:
+    """Return every stored array by its path, without following links."""
+    names: list[str] = []
+    file.visit(names.append)
+    return {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}

@@ -1,7 +1,5 @@
 """`dataset.h5`: the part of a dataset that all its samples share."""
 
-import dataclasses
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,17 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
-from scipy import sparse
 
 from dinokit.data import hdf5
 from dinokit.data.basis import Basis
 from dinokit.data.description import Description
 from dinokit.data.errors import DatasetError
+from dinokit.data.flattening import digest, flatten, unflatten
 
 HEADER_NAME = "dataset.h5"
-_CSR_PARTS = ("data", "indices", "indptr", "shape")
 
 
 @dataclass(frozen=True)
@@ -48,30 +44,15 @@ class Header:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the content. It finds damage, and ties each shard to its header."""
-        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
-        for name, array in sorted(self._arrays().items()):
-            digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
-            digest.update(array.tobytes())
-        return digest.hexdigest()
+        return digest(json.dumps(self.settings, sort_keys=True), self.arrays())
 
-    def _arrays(self) -> dict[str, np.ndarray]:
-        arrays = {}
-        for group in _GROUPS:
-            if (part := getattr(self, group)) is None:
-                continue
-            for member in dataclasses.fields(part):
-                name, value = f"{group}/{member.name}", getattr(part, member.name)
-                if sparse.issparse(value):
-                    csr = sparse.csr_array(value)
-                    arrays[f"{name}/data"] = csr.data
-                    for key in _CSR_PARTS[1:]:
-                        arrays[f"{name}/{key}"] = np.asarray(getattr(csr, key), dtype=np.int64)
-                elif value is not None:
-                    arrays[name] = np.asarray(value)
-        return arrays
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return every array under its name in the file."""
+        parts = (flatten(group, part) for group in _GROUPS if (part := getattr(self, group)))
+        return {name: array for part in parts for name, array in part.items()}
 
 
-_GROUPS = {
+_GROUPS: dict[str, type] = {
     "description": Description,
     "input_basis": Basis,
     "output_basis": Basis,
@@ -85,7 +66,7 @@ def write_header(folder: Path, header: Header) -> None:
     with hdf5.creating(folder / HEADER_NAME, overwrite=False) as file:
         file.attrs["settings"] = json.dumps(header.settings, sort_keys=True)
         file.attrs["fingerprint"] = header.fingerprint
-        for name, array in header._arrays().items():
+        for name, array in header.arrays().items():
             file[name] = array
 
 
@@ -99,19 +80,11 @@ def read_header(folder: Path) -> Header:
         )
     remedy = "Restore it from a copy, or make the dataset again in a new folder."
     with hdf5.reading(folder / HEADER_NAME, remedy) as file:
-        parts = {
-            group: kind(**{name: _read_member(item) for name, item in file[group].items()})
-            for group, kind in _GROUPS.items()
-            if group in file
+        arrays = {name: hdf5.read_whole(array) for name, array in hdf5.arrays_in(file).items()}
+        parts: dict[str, Any] = {
+            group: unflatten(group, kind, arrays) for group, kind in _GROUPS.items() if group in file
         }
         header = Header(json.loads(file.attrs["settings"]), **parts)
         if header.fingerprint != file.attrs["fingerprint"]:
             raise ValueError("its checksum does not match")
     return header
-
-
-def _read_member(item: h5py.Group | h5py.Dataset) -> Any:
-    if isinstance(item, h5py.Dataset):
-        return hdf5.read_whole(item)
-    data, indices, indptr, shape = (hdf5.read_whole(item[key]) for key in _CSR_PARTS)
-    return sparse.csr_array((data, indices, indptr), shape=tuple(shape))

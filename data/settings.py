@@ -49,7 +49,7 @@ class Settings(pydantic.BaseModel):
             first = error.errors()[0]
             name, reason = first["loc"][0], first["msg"][0].lower() + first["msg"][1:]
             if name not in values:
-                raise InputError(f"The setting {name!r} has no default: give it a value.") from None
+                raise InputError(f"The setting {name!r} is required. Give it a value.") from None
             raise InputError(f"Bad setting {name} = {values[str(name)]!r}: {reason}.") from None
 
     def replace(self, **changes: Any) -> Self:

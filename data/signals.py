@@ -6,12 +6,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from dinokit.data.errors import DinokitError
-
-
-class StoppedError(DinokitError):
-    """A signal ended the job, after it had saved its work."""
-
 
 class _Abandon(BaseException):
     """Not an `Exception`, so that a handler in the user's model does not swallow it."""

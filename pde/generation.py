@@ -17,11 +17,10 @@ from dinokit.data.threads import one_thread_by_default
 from dinokit.pde import resuming
 from dinokit.pde.model import Model, SolveError, describe
 from dinokit.pde.ranks import on_first_rank, together, world
-from dinokit.pde.sampling import GenerationSettings, Sampler
+from dinokit.pde.sampling import Extent, GenerationSettings, Sampler
 from dinokit.pde.scheduling import solve_samples
 from dinokit.pde.supplied import open_parameters
 
-MAX_SAMPLES = 10**8
 _FIELD_RANK = 64
 
 
@@ -41,17 +40,13 @@ def generate(
     Collective over `comm`, by default MPI's world. Every rank passes a model of its own. Jobs that
     know nothing of each other may fill one folder at once.
     """
-    if not (samples >= 1 and start >= 0 and seed >= 0 and start + samples <= MAX_SAMPLES):
-        raise InputError(
-            f"Cannot make {samples} samples from index {start} with seed {seed}. Give at least one "
-            f"sample, indices from 0 to {MAX_SAMPLES:,}, and a seed of 0 or more."
-        )
+    extent = Extent(samples=samples, start=start, seed=seed)
     comm, folder = world() if comm is None else comm, Path(out)
-    wanted = range(start, start + samples)
+    wanted = range(extent.start, extent.start + extent.samples)
     on_first_rank(comm, lambda: require_own_folder(folder, HEADER_NAME, "dataset"))
     with one_thread_by_default(), contextlib.ExitStack() as stack:
         chosen = settings or GenerationSettings()
-        sampler = together(comm, lambda: prepare_sampler(model, chosen, seed, wanted, stack))
+        sampler = together(comm, lambda: prepare_sampler(model, chosen, extent.seed, wanted, stack))
         pilot = folder / f".pilot-{start}"
         if not on_first_rank(comm, (folder / HEADER_NAME).exists):
             sampler = _with_example(_with_bases(sampler, pilot, comm, progress), comm)
@@ -91,7 +86,7 @@ def _with_bases(sampler: Sampler, folder: Path, comm: Any, progress: Progress) -
     settings = sampler.settings
 
     def pilot(header: Header, name: str, jacobians: str) -> Path:
-        count = min(settings.pilot_samples, len(sampler.supplied or range(MAX_SAMPLES)))
+        count = min(settings.pilot_samples, len(sampler.supplied or ()) or settings.pilot_samples)
         run = replace(
             sampler, header=header, settings=settings.replace(jacobians=jacobians), pilot=True
         )

@@ -13,8 +13,17 @@ from dinokit.data.shards import Sample
 from dinokit.pde.model import Linearization, Model, SolveError
 from dinokit.pde.supplied import SuppliedParameters
 
+MAX_SAMPLES = 10**7
 _NORM_PROBES = 4
 _PILOT_STREAM, _PROBE_STREAM = 1, 2
+
+
+class Extent(Settings):
+    """Which samples to make."""
+
+    samples: int = Field(ge=1, le=MAX_SAMPLES)
+    start: int = Field(0, ge=0, le=10**15)
+    seed: int = Field(0, ge=0)
 
 
 class GenerationSettings(Settings):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from dinokit.data import DinokitError
+from dinokit.data.errors import DinokitError, StoppedError
 from dinokit.data.shards import ShardWriter
-from dinokit.data.signals import StoppedError, StopRequest
+from dinokit.data.signals import StopRequest
 from dinokit.pde.model import SolveError
 from dinokit.pde.ranks import Counters, together
 from dinokit.pde.sampling import Sampler

@@ -1,0 +1,54 @@
+"""Options that several commands share, and the reading of `--set` and `--config`."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Problem = Annotated[
+    str,
+    Argument(help="A preset (wells, line, convection, hyperelasticity) or FILE.py:FUNCTION."),
+]
+Data = Annotated[Path, Argument(help="A dataset's folder.")]
+Model = Annotated[Path, Argument(help="The --out folder of `dinokit train`, or its model file.")]
+Out = Annotated[Path, Option(help="The folder for the results.", show_default=False)]
+Seed = Annotated[int | None, Option(help="The seed of all randomness.", show_default="0")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="a GPU if any")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated."),
+]
+Config = Annotated[Path | None, Option(help="A TOML file of settings. --set overrides it.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def read_settings(config: Path | None, assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """Merge a TOML file, then `--set`, then the flags that were given."""
+    from dinokit.data import InputError
+
+    settings: dict[str, Any] = {}
+    if config is not None:
+        try:
+            settings = tomllib.loads(config.read_text(encoding="utf-8-sig"))
+        except UnicodeDecodeError:
+            raise InputError(f"{config} is not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(
+                f"{config} is not valid TOML: {error}. Write each setting as cells = 32 or "
+                'jacobians = "none".'
+            ) from None
+    for assignment in assignments or ():
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment} has no value. Write --set KEY=VALUE.")
+        settings[key.strip()] = _value(text.strip())
+    return settings | {key: value for key, value in flags.items() if value is not None}
+
+
+def _value(text: str) -> Any:
+    """Read a TOML value. Anything else is text, so that words and paths need no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text

@@ -1,0 +1,50 @@
+"""Dataclasses of dense and sparse arrays as flat mappings, which any file format can hold."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+T = TypeVar("T")
+_CSR_INDICES = ("indices", "indptr", "shape")
+
+
+def flatten(prefix: str, record: Any) -> dict[str, np.ndarray]:
+    """Name each array `prefix/field`, and each part of a CSR matrix `prefix/field/part`."""
+    arrays = {}
+    for member in dataclasses.fields(record):
+        name, value = f"{prefix}/{member.name}", getattr(record, member.name)
+        if sparse.issparse(value):
+            csr = sparse.csr_array(value)
+            arrays[f"{name}/data"] = csr.data
+            for part in _CSR_INDICES:
+                arrays[f"{name}/{part}"] = np.asarray(getattr(csr, part), dtype=np.int64)
+        elif value is not None:
+            arrays[name] = np.asarray(value)
+    return arrays
+
+
+def unflatten(prefix: str, kind: type[T], arrays: Mapping[str, np.ndarray]) -> T:
+    """Undo `flatten`."""
+    values = {}
+    for member in dataclasses.fields(kind):  # type: ignore[arg-type]
+        if (name := f"{prefix}/{member.name}") in arrays:
+            values[member.name] = arrays[name]
+        elif f"{name}/data" in arrays:
+            indices, indptr, shape = (arrays[f"{name}/{part}"] for part in _CSR_INDICES)
+            matrix = sparse.csr_array((arrays[f"{name}/data"], indices, indptr), tuple(shape))
+            matrix.check_format(full_check=True)
+            values[member.name] = matrix
+    return kind(**values)
+
+
+def digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    """Return the SHA-256 of a text and some named arrays."""
+    total = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        total.update(f"{name}{array.dtype.str}{array.shape}".encode())
+        total.update(array.tobytes())
+    return total.hexdigest()
