@@ -7,8 +7,18 @@ optimizer.step()
 
 from .base import LossOptimizer
 from .dan import DAN, DAN2, NGNDAN, AdaHessian, DiagonalNewton
+from .newton.driver import minimize
+from .newton.glm import GeneralizedLinearModel
+from .newton.line_search import Armijo
+from .newton.objectives import FiniteSum, Stream
+from .newton.optimizer import AveragedNewton
+from .newton.result import Record, Result
 from .ngn import NGN, NGND, NGNM, NGNMD
 from .polyak import ALRSMAG, IAM, Momo, MomoAdam, MomSPSMax, SPSMax
+from .sampling.growth import GeometricGrowth, GrowthSchedule, NoiseEstimate, NormTest
+from .sampling.hessian_batches import HessianBatches
+from .sampling.noise import GradientNoise
+from .sampling.sampler import GrowingBatchSampler
 
 __all__ = [
     "ALRSMAG",
@@ -21,10 +31,25 @@ __all__ = [
     "NGNM",
     "NGNMD",
     "AdaHessian",
+    "Armijo",
+    "AveragedNewton",
     "DiagonalNewton",
+    "FiniteSum",
+    "GeneralizedLinearModel",
+    "GeometricGrowth",
+    "GradientNoise",
+    "GrowingBatchSampler",
+    "GrowthSchedule",
+    "HessianBatches",
     "LossOptimizer",
     "MomSPSMax",
     "Momo",
     "MomoAdam",
+    "NoiseEstimate",
+    "NormTest",
+    "Record",
+    "Result",
     "SPSMax",
+    "Stream",
+    "minimize",
 ]

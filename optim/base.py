@@ -1,7 +1,6 @@
 """The calling contract of every optimizer here: `backward`, `step` and checkpoints."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from .arguments import check_hyperparameter
 from .guard import DeviceGuard
 from .ledger import GradientMark, Ledger, any_gradient, calling_scaler, plain_loss
 from .ranks import Distributed, Ranks
@@ -33,6 +33,9 @@ class LossOptimizer(Optimizer):
     Hyperparameters live in the parameter groups. Counts and sums that belong to no one parameter
     live in the first group, which is where every checkpoint format keeps them intact.
     """
+
+    _spent: GradientMark | None
+    """The gradients as the last step, or `zero_grad`, left them."""
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], *, distributed: Distributed = True
@@ -81,6 +84,7 @@ class LossOptimizer(Optimizer):
             self._guard.raise_for_skipped_step()
             self._unscale()
             value = self._loss_of_step(loss, returned)
+            self._refuse_sparse()
             with torch.no_grad():
                 self._update(value)
         finally:
@@ -109,7 +113,7 @@ class LossOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name, value in (self.defaults | param_group).items():
-            _check_hyperparameter(name, value)
+            check_hyperparameter(name, value)
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -167,7 +171,7 @@ class LossOptimizer(Optimizer):
 
     def _reset_transients(self) -> None:
         self._ledger, self._guard = Ledger(), DeviceGuard()
-        self._spent: GradientMark | None = None
+        self._spent = None
         self._clearings = 0
 
     def _differentiate(self, loss: Tensor) -> None:
@@ -179,6 +183,15 @@ class LossOptimizer(Optimizer):
     def _end_step(self) -> None:
         self._ledger.clear()
         self._spent = GradientMark.of(self._parameters())
+
+    def _refuse_sparse(self) -> None:
+        if any(
+            p.grad is not None and p.grad.layout is not torch.strided for p in self._parameters()
+        ):
+            raise RuntimeError(
+                f"{type(self).__name__} does not take sparse gradients. Build the embedding with "
+                "`sparse=False`, or give its weight to `torch.optim.SparseAdam`."
+            )
 
     def _unscale(self) -> None:
         ledger = self._ledger
@@ -227,27 +240,3 @@ class LossOptimizer(Optimizer):
             "An optimizer that takes no curvature also accepts `optimizer.step(loss=loss)` and "
             "`optimizer.step(closure)`."
         )
-
-
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"`{name}` must be one of {list(choices)}, but is {value!r}.")
-
-
-def check_count(name: str, value: Any, smallest: int = 1) -> None:
-    if not isinstance(value, int) or value < smallest:
-        raise ValueError(f"`{name}` must be a whole number from {smallest} up, but is {value!r}.")
-
-
-def _check_hyperparameter(name: str, value: Any) -> None:
-    if name in ("lr", "eps", "weight_decay", "inertia"):
-        valid, wanted = 0 <= value < math.inf, "finite and not negative"
-    elif name in ("momentum", "beta2"):
-        valid, wanted = 0 <= value < 1, "in [0, 1)"
-    elif name == "betas":
-        valid = isinstance(value, tuple | list) and len(value) == 2
-        valid, wanted = valid and all(0 <= beta < 1 for beta in value), "two numbers in [0, 1)"
-    else:
-        return
-    if not valid:
-        raise ValueError(f"`{name}` must be {wanted}, but is {value!r}.")

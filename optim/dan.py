@@ -1,7 +1,7 @@
 """Diagonal Newton methods: DAN (arXiv 2408.07268) and its relatives.
 
 h estimates the Hessian's diagonal, j counts the estimates and c = lr. For `hessian_every`, `probes`
-and `seed`, see `ProbingOptimizer`; `compile` and `distributed` are as in `dinokit.optim.ngn`.
+and `seed`, see `HutchinsonOptimizer`; `compile` and `distributed` are as in `dinokit.optim.ngn`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from . import scalars
-from .base import check_choice
-from .curvature.probing import ProbingOptimizer
+from .arguments import check_choice
+from .curvature.preconditioner import HutchinsonOptimizer
 from .diagonal import Group, newest_weight
 from .kernel import Average, Form, new_scale
 from .passes import Job
@@ -22,7 +22,7 @@ from .scalars import Scalar
 from .step_sizes import GroupSums, Move, ngn_moves
 
 
-class _AveragedDiagonal(ProbingOptimizer):
+class _AveragedDiagonal(HutchinsonOptimizer):
     def _momentum(self, group: Group) -> float | None:
         return group["betas"][0] or None
 
@@ -125,7 +125,7 @@ class NGNDAN(_AveragedDiagonal):
         return ngn_moves(loss, groups)
 
 
-class AdaHessian(ProbingOptimizer):
+class AdaHessian(HutchinsonOptimizer):
     """AdamW with |h| in place of g in the second moment.
 
     In a weight of three or more dimensions, |h| is first averaged over each convolution kernel.

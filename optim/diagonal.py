@@ -79,7 +79,6 @@ class DiagonalOptimizer(LossOptimizer):
 
     def _update(self, loss: Tensor | None) -> None:
         active = [[p for p in g["params"] if p.grad is not None] for g in self.param_groups]
-        self._refuse_sparse(active)
         if loss is None:
             self._arrange(active)
             return
@@ -215,13 +214,6 @@ class DiagonalOptimizer(LossOptimizer):
             "displacement": self._momentum(group),
         }
         return [kind for kind, setting in kept.items() if setting is not None]
-
-    def _refuse_sparse(self, active: list[list[Any]]) -> None:
-        if any(p.grad.layout is not torch.strided for params in active for p in params):
-            raise RuntimeError(
-                f"{type(self).__name__} does not take sparse gradients. Build the embedding with "
-                "`sparse=False`, or give its weight to `torch.optim.SparseAdam`."
-            )
 
 
 def newest_weight(beta: float, count: int) -> float:

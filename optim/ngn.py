@@ -14,7 +14,7 @@ from typing import Literal
 
 from torch.optim.optimizer import ParamsT
 
-from .base import check_choice
+from .arguments import check_choice
 from .diagonal import DiagonalOptimizer, Group
 from .kernel import Form
 from .ranks import Distributed

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from torch.optim.optimizer import ParamsT
 
+from .arguments import require
 from .diagonal import DiagonalOptimizer, Group
 from .kernel import Form
 from .ranks import Distributed
@@ -30,8 +31,7 @@ class _PolyakRule(DiagonalOptimizer):
     _settings = (*DiagonalOptimizer._settings, "_damping")
 
     def _set_damping(self, damping: float) -> None:
-        if not damping > 0:
-            raise ValueError(f"`damping` must be positive, but is {damping!r}.")
+        require("damping", damping, damping > 0, "positive")
         self._damping = damping
 
     def _moves(self, loss: Scalar, groups: Sequence[GroupSums]) -> list[Move]:

@@ -48,6 +48,13 @@ class Ranks:
         self.average_(joined)
         return joined.tolist() if on_host(device) else joined.unbind()
 
+    def average_floats(self, values: Sequence[float]) -> Sequence[float]:
+        """Average numbers that are on the host, by way of a device that the backend supports."""
+        if self.size == 1:
+            return values
+        device = "cuda" if dist.get_backend(self._group) == "nccl" else "cpu"
+        return self.average_(torch.tensor(values, dtype=torch.float64, device=device)).tolist()
+
 
 def is_sharded(tensor: Tensor) -> bool:
     """Return whether this is a DTensor, without paying for that module's import."""

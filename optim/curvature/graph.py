@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..ranks import refuse_sharded
 from .shortcuts import cheaper_second_derivatives
 
 _AS_FUNCTION = (
@@ -64,6 +65,7 @@ class GradientGraph:
         self._loss = loss = loss.view_as(loss) if loss.is_leaf else loss
         nodes = _checked_nodes([loss])
         self.leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        refuse_sharded(self.leaves, "An optimizer that takes curvature")
         with cheaper_second_derivatives(nodes if shortcuts else []):
             found = torch.autograd.grad(loss, self.leaves, create_graph=True, allow_unused=True)
         self.gradients = {p: g for p, g in zip(self.leaves, found, strict=True) if g is not None}
@@ -77,20 +79,34 @@ class GradientGraph:
         self._hooked = any(leaf._backward_hooks for leaf in self.leaves)
 
     def hessian_product(
-        self, params: Sequence[Tensor], vectors: Sequence[Tensor], *, last: bool
+        self,
+        params: Sequence[Tensor],
+        vectors: Sequence[Tensor],
+        *,
+        last: bool,
+        batch: int | None = None,
     ) -> Sequence[Tensor | None]:
         """Return H v, with None for parameters that the loss does not use. `last` frees the graph.
 
+        With `batch`, vectors and products have a first dimension of that length.
         The loss joins in with weight 0, so that the pass reaches, and frees, all of its graph.
         """
-        outputs, weights = [self._loss], [torch.zeros_like(self._loss)]
+        shape = self._loss.shape if batch is None else (batch, *self._loss.shape)
+        outputs, weights = [self._loss], [self._loss.new_zeros(shape)]
         for param, vector in zip(params, vectors, strict=True):
             gradient = self.gradients.get(param)
             if gradient is not None and gradient.requires_grad:
                 outputs.append(gradient)
                 weights.append(vector)
         keep = not last or self._hooked
-        return torch.autograd.grad(outputs, params, weights, retain_graph=keep, allow_unused=True)
+        return torch.autograd.grad(
+            outputs,
+            params,
+            weights,
+            retain_graph=keep,
+            allow_unused=True,
+            is_grads_batched=batch is not None,
+        )
 
     def accumulate(self, taint: Tensor) -> None:
         """Add the gradients to `.grad` as `loss.backward()` does, DDP's averaging included.

@@ -1,46 +1,22 @@
-"""When a diagonal optimizer takes its curvature probes, and from which loss."""
+"""When an optimizer takes its curvature estimates, and from which loss."""
 
 import contextlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from ..base import RIGHT_CALL, Loss, check_count
-from ..blocks import Block
-from ..diagonal import DiagonalOptimizer
-from ..kernel import Form
-from ..ranks import Distributed, refuse_sharded
+from ..arguments import check_count
+from ..base import RIGHT_CALL, Loss, LossOptimizer
+from ..ranks import refuse_sharded
 from .graph import GradientGraph, buffers_restored, twice_differentiable
-from .hutchinson import DiagonalEstimate
 
 
-class ProbingOptimizer(DiagonalOptimizer):
-    """A diagonal optimizer whose preconditioner averages estimates of the Hessian's diagonal.
+class Probing(LossOptimizer):
+    """An optimizer that estimates curvature every `hessian_every` steps, inside `backward`."""
 
-    Every `hessian_every` steps it takes the mean of `probes` probes, with fresh signs that `seed`
-    determines. All ranks must use the same seed.
-    """
-
-    _settings: tuple[str, ...] = (*DiagonalOptimizer._settings, "_every", "_probes")
-
-    def __init__(
-        self,
-        params: ParamsT,
-        defaults: dict[str, Any],
-        form: Form,
-        probing: tuple[int, int, int],
-        lower_bound: float,
-        compile: bool | None,
-        distributed: Distributed,
-    ) -> None:
-        self._every, self._probes, seed = probing
-        check_count("hessian_every", self._every)
-        check_count("probes", self._probes)
-        super().__init__(params, defaults, form, lower_bound, compile, distributed)
-        self._progress.update(seed=seed, hessian_updates=0, awaiting_probe=False)
+    _settings: tuple[str, ...] = ("_every",)
+    _shortcuts = True
 
     @property
     def hessian_updates(self) -> int:
@@ -53,17 +29,17 @@ class ProbingOptimizer(DiagonalOptimizer):
         return self._progress["steps_taken"] % self._every == 0 or self._progress["awaiting_probe"]
 
     def probe(self, loss: Loss) -> None:
-        """Take this step's curvature from a separate batch, if a probe is due. Call it first.
+        """Take this step's curvature from a separate batch, if it is due. Call before `backward`.
 
         Gradients are left alone. Pass a function that returns the loss: it is called only when
         needed, and buffers such as BatchNorm's are put back afterwards. Several calls in one step
-        are averaged. The loss is never scaled by a GradScaler.
+        are averaged. Do not scale this loss with a GradScaler.
         """
         if not self.probe_due:
             return
         with torch.enable_grad(), twice_differentiable(), buffers_restored():
-            graph = GradientGraph(loss if isinstance(loss, Tensor) else loss())
-            self._estimate(graph, self._separate)
+            value = loss if isinstance(loss, Tensor) else loss()
+            self._add_to(self._separate, GradientGraph(value, shortcuts=self._shortcuts))
         self._separate_batches += 1
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
@@ -73,57 +49,53 @@ class ProbingOptimizer(DiagonalOptimizer):
         super().add_param_group(param_group)
         refuse_sharded(self.param_groups[-1]["params"], type(self).__name__)
 
+    def _new_estimate(self) -> Any:
+        raise NotImplementedError
+
+    def _add_to(self, estimate: Any, graph: GradientGraph) -> Tensor:
+        """Add this loss's curvature, and return 0, or NaN if it is not finite."""
+        raise NotImplementedError
+
+    def _start_probing(self, hessian_every: int) -> None:
+        check_count("hessian_every", hessian_every)
+        self._every = hessian_every
+        self._progress.update(hessian_updates=0, awaiting_probe=False)
+
     @property
     def _backward_probes(self) -> bool:
         return self.probe_due and not self._separate_batches
 
+    def _trainable(self) -> list[Tensor]:
+        params = [param for param in self._parameters() if param.requires_grad]
+        if not params:
+            raise RuntimeError(f"All of {type(self).__name__}'s parameters are frozen.")
+        return params
+
     def _reset_transients(self) -> None:
         super()._reset_transients()
-        self._separate, self._separate_batches = DiagonalEstimate(), 0
+        self._separate, self._separate_batches = self._new_estimate(), 0
 
     def _end_step(self) -> None:
         super()._end_step()
-        self._separate, self._separate_batches = DiagonalEstimate(), 0
+        self._separate, self._separate_batches = self._new_estimate(), 0
 
     def _differentiate(self, loss: Tensor) -> None:
         if not self._backward_probes:
             super()._differentiate(loss)
             return
-        graph = GradientGraph(loss)
-        estimate = self._ledger.curvature or DiagonalEstimate()
-        graph.accumulate(self._estimate(graph, estimate))
+        graph = GradientGraph(loss, shortcuts=self._shortcuts)
+        estimate = self._ledger.curvature or self._new_estimate()
+        graph.accumulate(self._add_to(estimate, graph))
         self._ledger.curvature = estimate
 
-    def _estimate(self, graph: GradientGraph, estimate: DiagonalEstimate) -> Tensor:
-        params = [param for param in self._parameters() if param.requires_grad]
-        refuse_sharded(params, type(self).__name__)
-        if not params:
-            raise RuntimeError(f"All of {type(self).__name__}'s parameters are frozen.")
-        position = self._progress["seed"], self.hessian_updates
-        return estimate.add(graph, params, self._probes, *position)
-
-    def _diagonals(self, active: list[list[Tensor]]) -> Mapping[Tensor, Tensor] | None:
-        params = [param for group in active for param in group]
-        new = {p for p in params if p not in self.state or not self.state[p].get("samples")}
-        if not self.probe_due:
-            # Without an estimate there is no divisor: such a parameter waits for the next step.
-            if new:
-                active[:] = [[param for param in group if param not in new] for group in active]
-                self._progress["awaiting_probe"] = True
-            return None
-        estimate = self._ledger.curvature
+    def _due_estimate(self) -> Any:
+        """Return this step's curvature on this process. Call once."""
         if self._separate_batches:
-            estimate = self._separate
-            estimate.divide(self._separate_batches)
-        if estimate is None:
+            self._separate.divide(self._separate_batches)
+            return self._separate
+        if self._ledger.curvature is None:
             raise RuntimeError(
-                f"{type(self).__name__} needs the loss's graph for its curvature probe, and "
+                f"{type(self).__name__} needs the loss's graph for its curvature, and "
                 f"`loss.backward()` frees that. Write, in a closure too,\n{RIGHT_CALL}"
             )
-        if new:
-            self._progress["awaiting_probe"] = False
-        return estimate.mean_over_ranks(params, self._ranks)
-
-    def _count(self, blocks: list[Block], sampled: bool, steps: int) -> None:
-        super()._count(blocks, sampled, steps)
-        self._progress["hessian_updates"] += steps * sampled
+        return self._ledger.curvature

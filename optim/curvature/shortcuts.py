@@ -62,15 +62,16 @@ def _convolution(node: Any) -> SecondDerivative:
     def second(point: Triple, direction: Triple, wanted: Sequence[bool]) -> Triple:
         (upstream, inputs, weight), (v_inputs, v_weight, v_bias) = point, direction
         mask = [wanted[1] and v_weight is not None, wanted[2] and v_inputs is not None, False]
-        v_weight = weight if v_weight is None and mask[1] else v_weight
         d_inputs = d_weight = None
         if any(mask):
-            along = inputs if v_inputs is None else v_inputs
-            found = aten.convolution_backward(upstream, along, v_weight, None, *settings, mask)
-            d_inputs, d_weight = (d if m else None for d, m in zip(found[:2], mask, strict=False))
+            # Where the mask is off, only the shape of the stand-in is used.
+            left = inputs if v_inputs is None else v_inputs
+            right = weight if v_weight is None else v_weight
+            found = aten.convolution_backward(upstream, left, right, None, *settings, mask)
+            d_inputs, d_weight = found[0] if mask[0] else None, found[1] if mask[1] else None
         terms = [
             aten.convolution(left, right, None, *settings)
-            for left, right in ((v_inputs, weight), (inputs, direction[1]))
+            for left, right in ((v_inputs, weight), (inputs, v_weight))
             if left is not None and right is not None
         ] or [torch.zeros_like(upstream)]
         if v_bias is not None:

@@ -1,0 +1,1 @@
+"""Which samples make up a batch, and how many."""
