@@ -11,6 +11,7 @@ import numpy as np
 
 from dinokit.data.description import Description
 from dinokit.data.errors import DatasetError
+from dinokit.data.flattening import digest
 from dinokit.data.header import Header, read_header
 from dinokit.data.lazy import LazyArray
 from dinokit.data.shards import Shard, open_shard, shard_paths
@@ -100,6 +101,16 @@ class Dataset:
     def jacobian_norms(self) -> LazyArray | None:
         """The full-space norm |J C^(1/2)| of each Jacobian that is stored in a basis."""
         return self._stored("jacobian_norms") if "jacobian_norms" in self._layout else None
+
+    @property
+    def checksum(self) -> str:
+        """A digest of these rows and their header, taken from the stored checksums."""
+        places = list(zip(self._shard_of, self._row_in_shard, strict=True))
+        sums = {
+            name: np.array([self.shards[shard].checksums[name][row] for shard, row in places])
+            for name in self._layout
+        }
+        return digest(self.header.fingerprint, sums)[:16]
 
     def subset(self, rows: Any) -> "Dataset":
         """Return the rows that a slice, a mask or a list of positions picks, without reading."""

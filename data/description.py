@@ -43,13 +43,13 @@ class Description:
             return block
         return self._stiffness.solve(self.prior_weight @ self._stiffness.solve(block))
 
-    def squared_prior_norm(self, rows: np.ndarray) -> float:
-        """Return |rows C^(1/2)|^2 in the Frobenius norm, for rows (k, dM)."""
+    def prior_gram(self, rows: np.ndarray) -> np.ndarray:
+        """Return rows @ C @ rows.T, for rows (k, dM). Its trace is |rows C^(1/2)|^2."""
         block = rows.T.astype(np.float64)
         if self.prior_weight is None:
-            return float(np.square(block).sum())
+            return block.T @ block
         block = self._stiffness.solve(block)
-        return float(np.einsum("ij,ij", block, self.prior_weight @ block))
+        return block.T @ (self.prior_weight @ block)
 
     def apply_output_mass(self, block: np.ndarray) -> np.ndarray:
         """Apply the matrix of the outputs' inner product to a block (dQ, k)."""

@@ -15,3 +15,7 @@ class DatasetError(DinokitError, ValueError):
 
 class StoppedError(DinokitError):
     """A signal ended the job, after it had saved its work."""
+
+
+class ModelFileError(DinokitError, ValueError):
+    """A model file or a checkpoint is missing, damaged or of another kind."""

@@ -2,12 +2,10 @@
 
 import contextlib
 import importlib
-import importlib.util
 import inspect
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ import pydantic
 from pydantic_core import to_jsonable_python
 
 from dinokit.data import InputError
+from dinokit.data.functions import load_function, names_function
 from dinokit.data.settings import Settings, require_known, unknown_name
 from dinokit.pde.solver_settings import SolverSettings
 
@@ -54,25 +53,10 @@ def _find(name: str) -> tuple[Callable[..., Any], str]:
     """Return the function, and a label for it that does not depend on the working folder."""
     if name in PRESETS:
         return getattr(importlib.import_module("dinokit.pde.presets"), name), name
-    file, colon, function = name.rpartition(":")
-    if not colon:
-        if name.endswith(".py"):
-            raise InputError(f"Name the function that builds the problem: {name}:FUNCTION.")
+    if not names_function(name):
         error = unknown_name("preset", name, PRESETS)
         raise InputError(f"{error} Give a problem of your own as FILE.py:FUNCTION.")
-    path = Path(file)
-    spec = importlib.util.spec_from_file_location(f"dinokit_problem_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"There is no Python file {path}.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # As a script can, it may import the files beside it.
-    spec.loader.exec_module(module)
-    if not callable(getattr(module, function, None)):
-        defined = vars(module).items()
-        known = [key for key, value in defined if getattr(value, "__module__", "") == spec.name]
-        raise unknown_name(f"function in {path}", function, known)
-    return getattr(module, function), f"{path.name}:{function}"
+    return load_function(name)
 
 
 def _settings_of(function: Callable[..., Any]) -> type[Settings]:

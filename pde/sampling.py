@@ -110,5 +110,5 @@ class Sampler:
         kept = stored @ (inputs.encoder.T @ probes if inputs else probes)
         rest = at_m.jvp(probes) - (outputs.decoder @ kept if outputs else kept)
         cut_off = np.sum(rest * description.apply_output_mass(rest)) / _NORM_PROBES
-        exact = np.square(stored).sum() if inputs else description.squared_prior_norm(stored)
+        exact = np.square(stored).sum() if inputs else description.prior_gram(stored).trace()
         return np.asarray(np.sqrt(exact + cut_off))

@@ -1,0 +1,1 @@
+"""The networks inside an operator. Each maps (batch, inputs) to (batch, outputs)."""

@@ -1,0 +1,70 @@
+"""The output folder of a training run."""
+
+import csv
+import io
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dinokit.data import InputError
+from dinokit.data.files import require_own_folder, write_atomically
+from dinokit.data.models import CHECKPOINT_NAME, MODEL_NAME
+from dinokit.data.settings import describe_changes
+
+RECORD_NAME = "training.json"
+
+
+class RunFolder:
+    """Holds the run's settings, its history, and its checkpoint or, at the end, its model."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model, self.checkpoint = path / MODEL_NAME, path / CHECKPOINT_NAME
+        self._history, self._record = path / "history.csv", path / RECORD_NAME
+        self._board: Any = None
+
+    def require_same_run(self, record: Mapping[str, Any]) -> None:
+        """Refuse a folder that holds anything but this run."""
+        require_own_folder(self.path, RECORD_NAME, "training run")
+        if not (self.model.exists() or self.checkpoint.exists()):
+            return
+        try:
+            changes = describe_changes(json.loads(self._record.read_bytes()), record)
+        except ValueError:
+            raise InputError(f"{self._record} is damaged. Give another --out.") from None
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run with other settings or samples: {changes}. Repeat the "
+                "earlier command, or give another --out."
+            )
+
+    def claim(self, record: Mapping[str, Any]) -> None:
+        """Create the folder and note which run it belongs to."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._record, json.dumps(record, indent=2).encode())
+
+    def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """Write one line for each finished epoch."""
+        if history:
+            writer = csv.DictWriter(text := io.StringIO(), list(history[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(history)
+            write_atomically(self._history, text.getvalue().encode())
+
+    def open_board(self, epochs_done: int) -> None:
+        """Start a TensorBoard log, which hides what an earlier job logged after its checkpoint."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=epochs_done + 1)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        """Pass an epoch to TensorBoard, if its log is open."""
+        for name, value in row.items():
+            if self._board is not None and value is not None and name != "epoch":
+                self._board.add_scalar(name, value, row["epoch"])
+
+    def close(self) -> None:
+        """Close the TensorBoard log."""
+        if self._board is not None:
+            self._board.close()

@@ -1,0 +1,178 @@
+"""`train`: from a dataset to a trained operator with its test errors."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dinokit.data import Dataset, InputError, import_dataset, open_dataset
+from dinokit.data.errors import StoppedError
+from dinokit.data.models import read_tree, write_tree
+from dinokit.data.progress import Progress, no_progress
+from dinokit.operators.building import build_operator, choose_network, reduce_samples
+from dinokit.operators.evaluation import Evaluation, evaluate
+from dinokit.operators.networks.choice import NetworkFactory
+from dinokit.operators.operator import Operator
+from dinokit.operators.reducing import project
+from dinokit.operators.settings import RUNTIME_SETTINGS, TrainingSettings
+from dinokit.operators.split import signatures, split_dataset
+from dinokit.operators.storage import operator_from_tree, operator_tree
+from dinokit.operators.training.folder import RunFolder
+from dinokit.operators.training.loop import DivergedError, Loop, Row
+from dinokit.operators.training.optimizers import optimizer_name
+from dinokit.operators.training.team import Team, joining
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """What `train` returns."""
+
+    operator: Operator
+    history: list[Row]
+    """One row for each epoch, as in `history.csv`."""
+    test: Evaluation | None
+    """The errors on the held-out samples, if there are any."""
+
+
+def train(
+    data: Dataset | str | os.PathLike[str] | Mapping[str, Any],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    network: NetworkFactory | nn.Module | None = None,
+    progress: Progress = no_progress,
+    **settings: Any,
+) -> TrainingResult:
+    """Train an operator, or resume the same run in the folder `out`.
+
+    `data` is a dataset, its folder, or a mapping of the arrays `parameters`, `outputs` and, if
+    known, `jacobians`. `settings` are the fields of `TrainingSettings`. `network` is a module of
+    your own, or a function of the two ranks that builds one. Under `torchrun`, or in a running
+    process group, this is collective.
+    """
+    given = TrainingSettings(**settings)
+    with contextlib.ExitStack() as stack:
+        team = stack.enter_context(joining(given.device))
+        if isinstance(data, Mapping):
+            arrays = {name: _as_array(values) for name, values in data.items()}
+            data = import_dataset(arrays, stack.enter_context(tempfile.TemporaryDirectory()))
+        training, test = split_dataset(data if isinstance(data, Dataset) else open_dataset(data), given)
+        s = _resolve(given, training)
+        folder = None if out is None else RunFolder(Path(out))
+        stack.enter_context(torch.random.fork_rng([team.device] * (team.device.type == "cuda")))
+        operator, history = _Run(training, s, network, folder, team, progress).complete()
+        report = team.on_first(lambda: evaluate(operator, test, progress=progress) if test else None)
+    return TrainingResult(operator, history, report)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def _resolve(given: TrainingSettings, training: Dataset) -> TrainingSettings:
+    s = given.resolved(len(training), has_jacobians=training.has_jacobians)
+    if not training.has_jacobians and (s.jacobian_loss != "none" or s.input_basis == "active"):
+        raise InputError(
+            f"{training.path} has no Jacobians, which a Jacobian loss and an active subspace need. "
+            "Leave these settings out, or generate the data with Jacobians."
+        )
+    if len(training) - (s.validation_samples or 0) < 2:
+        raise InputError(
+            f"validation_samples = {s.validation_samples} leaves fewer than 2 of {len(training)} "
+            "samples to train on. Lower it."
+        )
+    return s.replace(optimizer=optimizer_name(s.optimizer or ""))
+
+
+class _Run:
+    def __init__(
+        self,
+        data: Dataset,
+        settings: TrainingSettings,
+        network: NetworkFactory | nn.Module | None,
+        folder: RunFolder | None,
+        team: Team,
+        progress: Progress,
+    ) -> None:
+        self._data, self._settings, self._network = data, settings, network
+        self._folder, self._team, self._progress = folder, team, progress
+        held = settings.validation_samples or 0
+        self._validation, self._fitting = data.subset(slice(held)), data.subset(slice(held, None))
+        record = settings.model_dump(exclude=RUNTIME_SETTINGS)
+        record |= {"architecture": "own"} if network is not None else {}
+        record |= {"training_samples": len(data), "samples_checksum": data.checksum}
+        self._record = json.loads(json.dumps(record))
+
+    def complete(self) -> tuple[Operator, list[Row]]:
+        choice = choose_network(self._settings, self._network)
+        tree = self._team.on_first(self._starting_point)
+        source = Path("the run") if self._folder is None else self._folder.path
+        operator = operator_from_tree(tree, source, choice).to(self._team.device)
+        if "history" in tree:
+            return operator.eval(), tree["history"]
+        loop = self._loop(operator)
+        if "loop" in tree:
+            loop.restore(tree["loop"])
+        if self._folder is None or self._team.rank > 0:
+            loop.run(save=lambda: None, log=lambda row: None, progress=self._progress)
+        else:
+            self._run_in(self._folder, loop, operator)
+        return operator, loop.history
+
+    def _starting_point(self) -> dict[str, Any]:
+        """Return the finished model, the checkpoint or a new operator."""
+        if (folder := self._folder) is not None:
+            folder.require_same_run(self._record)
+            for file in (folder.model, folder.checkpoint):
+                if file.exists():
+                    return read_tree(file, torch.tensor)
+        self._progress("Fitting bases", 0, 1)
+        operator = build_operator(self._fitting, self._settings, network=self._network)
+        self._progress("Fitting bases", 1, 1)
+        operator.seen = signatures(self._data)
+        operator.training_record = self._record | {"dataset": dict(self._data.header.settings)}
+        if folder is not None:
+            folder.claim(self._record)
+        return operator_tree(operator)
+
+    def _loop(self, operator: Operator) -> Loop:
+        scratch = None if self._folder is None else self._folder.path
+        samples = reduce_samples(
+            operator, self._fitting, self._settings, scratch=scratch, progress=self._progress
+        )
+        validation, bases = None, (operator.input_basis, operator.output_basis)
+        if len(self._validation):
+            validation = project(self._validation, *bases, jacobians=self._data.has_jacobians)
+        return Loop(operator, samples, validation, self._settings, self._team)
+
+    def _run_in(self, folder: RunFolder, loop: Loop, operator: Operator) -> None:
+        def save() -> None:
+            write_tree(folder.checkpoint, operator_tree(operator) | {"loop": loop.state()})
+            folder.write_history(loop.history)
+
+        if self._settings.tensorboard:
+            folder.open_board(len(loop.history))
+        save()
+        try:
+            loop.run(save=save, log=folder.log, progress=self._progress)
+        except DivergedError as error:
+            folder.write_history(loop.history)
+            raise DivergedError(
+                f"{error} Give that run another --out. The last good state is {folder.checkpoint}."
+            ) from error
+        except StoppedError as error:
+            raise StoppedError(
+                f"{error} The run is saved in {folder.path}: run the same command again to go on."
+            ) from None
+        finally:
+            folder.close()
+        folder.write_history(loop.history)
+        write_tree(folder.model, operator_tree(operator) | {"history": loop.history})
+        folder.checkpoint.unlink()
