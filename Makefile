@@ -22,6 +22,9 @@ demo: env
 test: lint types
 	$(call in,$(ENV)) pytest
 
+test-hippylib: env env-hippylib
+	$(call in,$(HIPPYLIB_ENV)) pytest -o addopts=--import-mode=importlib tests/hippylib
+
 lint: env
 	$(call in,$(ENV)) ruff check .
 	$(call in,$(ENV)) ruff format --check .

@@ -15,7 +15,7 @@ dependencies:
   - rich
   - pydantic
   - threadpoolctl
-  - filelock
+  - safetensors
   - pytest
   - setuptools<80
   - pip

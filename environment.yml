@@ -23,9 +23,9 @@ dependencies:
   - pydantic
   - matplotlib-base
   - threadpoolctl
-  - filelock
   # Examples, benchmarks and tests
   - python-gmsh
+  - tensorboard
   - scikit-learn
   - lightning
   - transformers

@@ -6,9 +6,19 @@ import sys
 from dinokit.cli.processes import is_first_process
 
 _EXTRA_OF = {
-    "operators": ("torch", "safetensors"),
+    "operators": ("torch",),
     "pde": ("mpi4py", "numba", "llvmlite", "sksparse"),
-    "cli": ("typer", "rich", "numpy", "scipy", "h5py", "pydantic", "matplotlib", "threadpoolctl"),
+    "cli": (
+        "typer",
+        "rich",
+        "numpy",
+        "scipy",
+        "h5py",
+        "pydantic",
+        "matplotlib",
+        "threadpoolctl",
+        "safetensors",
+    ),
 }
 _FROM_CONDA = {
     "fenics-dolfinx=0.11 petsc4py": ("dolfinx", "ufl", "basix", "ffcx", "petsc4py"),

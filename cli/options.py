@@ -20,10 +20,25 @@ Set = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated."),
 ]
 Config = Annotated[Path | None, Option(help="A TOML file of settings. --set overrides it.")]
+Recipe = Annotated[str | None, Option(help="default, fast or paper.", show_default="default")]
+Optimizer = Annotated[
+    str | None,
+    Option(
+        help="soap, adam, muon, sgd, or one of dinokit.optim's, such as dan or ngnmd.",
+        show_default="the recipe's",
+    ),
+]
+Epochs = Annotated[int | None, Option(help="Passes over the data.", show_default="the recipe's")]
+Network = Annotated[
+    str | None,
+    Option(metavar="FILE.py:FUNCTION", help="What built the network, if it is your own."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def read_settings(config: Path | None, assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+def read_settings(
+    config: Path | None, assignments: list[str] | None, **flags: Any
+) -> dict[str, Any]:
     """Merge a TOML file, then `--set`, then the flags that were given."""
     from dinokit.data import InputError
 
@@ -44,6 +59,16 @@ def read_settings(config: Path | None, assignments: list[str] | None, **flags: A
             raise InputError(f"--set {assignment} has no value. Write --set KEY=VALUE.")
         settings[key.strip()] = _value(text.strip())
     return settings | {key: value for key, value in flags.items() if value is not None}
+
+
+def read_operator(model: Path, device: str | None, network: str | None) -> Any:
+    """Load the operator that MODEL, --device and --network describe."""
+    from dinokit.data.functions import load_function
+    from dinokit.operators import load_operator
+    from dinokit.operators.devices import choose_device
+
+    build = None if network is None else load_function(network)[0]
+    return load_operator(model, device=choose_device(device), network=build)
 
 
 def _value(text: str) -> Any:

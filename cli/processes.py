@@ -1,4 +1,4 @@
-"""Which process of a parallel job speaks."""
+"""This process's part in a parallel job: whether it speaks, and how many threads it starts."""
 
 import os
 import sys
@@ -10,3 +10,9 @@ def is_first_process() -> bool:
         return os.environ.get("RANK", "0") == "0"
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is None or not mpi.Is_initialized() or mpi.COMM_WORLD.rank == 0
+
+
+def default_to_one_thread() -> None:
+    """Keep libraries that are not loaded yet from starting thread pools, unless the user chose."""
+    if not any(name.endswith("_NUM_THREADS") for name in os.environ):
+        os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,4 +1,4 @@
-"""Datasets of PDE samples with Jacobians, importers and reduced bases. Needs no FEniCSx or torch."""
+"""Datasets of samples with Jacobians, importers and reduced bases. Needs no FEniCSx or torch."""
 
 from dinokit.data.basis import Basis
 from dinokit.data.dataset import Dataset, open_dataset

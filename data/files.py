@@ -45,7 +45,7 @@ def require_own_folder(folder: Path, marker: str, kind: str) -> None:
         raise InputError(f"{folder} is a file. Give a new or empty folder for the {kind}.")
     if folder.is_dir() and not (folder / marker).exists():
         others = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-        if others and marker not in others:
+        if others and others != [Path(marker).parts[0]] and marker not in others:
             raise InputError(
                 f"{folder} holds something other than a dinokit {kind} ({others[0]}). "
                 "Give a new or empty folder."

@@ -82,7 +82,9 @@ def read_header(folder: Path) -> Header:
     with hdf5.reading(folder / HEADER_NAME, remedy) as file:
         arrays = {name: hdf5.read_whole(array) for name, array in hdf5.arrays_in(file).items()}
         parts: dict[str, Any] = {
-            group: unflatten(group, kind, arrays) for group, kind in _GROUPS.items() if group in file
+            group: unflatten(group, kind, arrays)
+            for group, kind in _GROUPS.items()
+            if group in file
         }
         header = Header(json.loads(file.attrs["settings"]), **parts)
         if header.fingerprint != file.attrs["fingerprint"]:

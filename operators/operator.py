@@ -41,7 +41,9 @@ class ReducedOperator(nn.Module):
         else:
             y, rows = value_and_rows(self.network, x, directions * self.output_scale)
         with torch.autocast(z.device.type, enabled=False):
-            y = torch.addcmul(nn.functional.linear(z, self.linear, self.offset), y, self.output_scale)
+            y = torch.addcmul(
+                nn.functional.linear(z, self.linear, self.offset), y, self.output_scale
+            )
             if directions is None or rows is None:
                 return y
             return y, torch.addcmul(directions @ self.linear, rows.to(z.dtype), self.input_scale)

@@ -77,7 +77,9 @@ class TrainingSettings(Settings):
         if self.recipe != "paper":
             chosen["validation_samples"] = min(64, samples // 20)
             validation = self.validation_samples
-            used = max(1, samples - (chosen["validation_samples"] if validation is None else validation))
+            used = max(
+                1, samples - (chosen["validation_samples"] if validation is None else validation)
+            )
             # Small sets get more epochs of smaller batches, and batches come out nearly equal.
             share = samples / _REFERENCE_SAMPLES
             chosen["epochs"] = max(1, round(chosen["epochs"] / share**_EPOCH_EXPONENT))

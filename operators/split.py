@@ -24,8 +24,8 @@ def split_dataset(data: Dataset, settings: TrainingSettings | None = None) -> Sp
     is_test = data.indices % 10 == 9 if s.test_samples is None else data.indices < s.test_samples
     if s.test_samples and not is_test.any():
         raise InputError(
-            f"test_samples = {s.test_samples} holds out the indices below that, and {data.path} has "
-            "none. Leave it out to hold out every tenth sample."
+            f"test_samples = {s.test_samples} holds out the indices below that, and {data.path} "
+            "has none. Leave it out to hold out every tenth sample."
         )
     rest, needed = data.subset(~is_test), s.train_samples or 2
     if len(rest) < needed:

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from dinokit.data import Basis, Description
+from dinokit.data.errors import ModelFileError
 from dinokit.data.flattening import flatten, unflatten
 from dinokit.data.models import model_path, read_tree, write_tree
 from dinokit.operators.devices import choose_device
 from dinokit.operators.networks.choice import Architecture, NetworkFactory
 from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.operator import BASIS_PARTS, Operator
-from dinokit.data.errors import ModelFileError
 
 
 def save_operator(operator: Operator, path: str | os.PathLike[str]) -> None:
@@ -74,6 +74,8 @@ def operator_from_tree(
         try:
             operator.load_state_dict(weights)
         except RuntimeError as error:
-            raise ModelFileError(f"The weights in {path} do not fit this network. {error}") from None
+            raise ModelFileError(
+                f"The weights in {path} do not fit this network. {error}"
+            ) from None
     operator.training_record, operator.seen = tree["training"], tree["seen"]
     return operator

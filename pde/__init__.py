@@ -7,22 +7,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dinokit.pde.priors import BiLaplacianPrior as BiLaplacianPrior
-    from dinokit.pde.observations import FullState as FullState
-    from dinokit.pde.observations import Functionals as Functionals
-    from dinokit.pde.sampling import GenerationSettings as GenerationSettings
-    from dinokit.pde.hippylib_model import HippylibModel as HippylibModel
-    from dinokit.pde.model import Linearization as Linearization
-    from dinokit.pde.model import Model as Model
-    from dinokit.pde.problem import Problem as Problem
-    from dinokit.pde.observations import Sensors as Sensors
-    from dinokit.pde.model import SolveError as SolveError
-    from dinokit.pde.solver_settings import SolverSettings as SolverSettings
-    from dinokit.pde.spaces import boundary_values as boundary_values
     from dinokit.pde.checks import check_model as check_model
     from dinokit.pde.generation import generate as generate
+    from dinokit.pde.hippylib_model import HippylibModel as HippylibModel
     from dinokit.pde.loading import load_problem as load_problem
     from dinokit.pde.meshes import read_mesh as read_mesh
+    from dinokit.pde.model import Linearization as Linearization
+    from dinokit.pde.model import Model as Model
+    from dinokit.pde.model import SolveError as SolveError
+    from dinokit.pde.observations import FullState as FullState
+    from dinokit.pde.observations import Functionals as Functionals
+    from dinokit.pde.observations import Sensors as Sensors
+    from dinokit.pde.priors import BiLaplacianPrior as BiLaplacianPrior
+    from dinokit.pde.problem import Problem as Problem
+    from dinokit.pde.sampling import GenerationSettings as GenerationSettings
+    from dinokit.pde.solver_settings import SolverSettings as SolverSettings
+    from dinokit.pde.spaces import boundary_values as boundary_values
 
 _MODULE_OF = {
     "BiLaplacianPrior": "priors",

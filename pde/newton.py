@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -88,7 +89,7 @@ def _correction(factor: Factor, r: np.ndarray) -> np.ndarray:
 def _broyden_step(steps: list[np.ndarray], correction: np.ndarray) -> np.ndarray:
     """Return the next step of Broyden's good method, or an empty array if it has become slow."""
     step = correction.copy()
-    for earlier, later in zip(steps, steps[1:], strict=False):
+    for earlier, later in pairwise(steps):
         step += later * (_dot(earlier, step) / _dot(earlier, earlier))
     last = _dot(steps[-1], steps[-1])
     if _dot(step, step) > _SLOWEST_CONTRACTION**2 * last:

@@ -1,6 +1,5 @@
 """`dinokit check`, `generate` and `import`."""
 
-import os
 from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +9,7 @@ from typer import Argument, Option
 
 from dinokit.cli import options
 from dinokit.cli.display import duration, file_size, progress_display, say, show_record
+from dinokit.cli.processes import default_to_one_thread
 
 if TYPE_CHECKING:
     from dinokit.data import Dataset
@@ -27,9 +27,10 @@ def generate(
     config: options.Config = None,
 ) -> None:
     """Solve samples and their Jacobians, alone or under mpiexec. Run it again to resume."""
-    if not any(name.endswith("_NUM_THREADS") for name in os.environ):
-        os.environ["OMP_NUM_THREADS"] = "1"  # Before any library starts its pool.
-    make_dataset(problem, out, options.read_settings(config, set_, samples=samples, start=start, seed=seed))
+    default_to_one_thread()
+    make_dataset(
+        problem, out, options.read_settings(config, set_, samples=samples, start=start, seed=seed)
+    )
 
 
 def make_dataset(
@@ -71,7 +72,10 @@ def check(
     model, storage, extent = _prepare(problem, settings, ())
     with one_thread_by_default():
         found = check_model(model, settings=storage, seed=extent.seed)
-    seconds, size = found.seconds_per_sample * extent.samples, found.bytes_per_sample * extent.samples
+    seconds, size = (
+        found.seconds_per_sample * extent.samples,
+        found.bytes_per_sample * extent.samples,
+    )
     estimate: dict[str, Any] = {"time_on_one_core": duration(seconds), "disk": file_size(size)}
     estimate = {"core_seconds": seconds, "bytes": size} if as_json else estimate
     show_record(asdict(found) | {"samples": extent.samples} | estimate, as_json=as_json)

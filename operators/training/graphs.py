@@ -30,7 +30,9 @@ class Graphed:
         graph.replay()
         return outputs
 
-    def _capture(self, arguments: Tensors) -> tuple[torch.cuda.CUDAGraph, Tensors, Sequence[Tensor]]:
+    def _capture(
+        self, arguments: Tensors
+    ) -> tuple[torch.cuda.CUDAGraph, Tensors, Sequence[Tensor]]:
         inputs = [None if tensor is None else tensor.clone() for tensor in arguments]
         # Libraries allocate their workspaces in the first calls, which a capture must not hold.
         side = torch.cuda.Stream()

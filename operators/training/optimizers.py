@@ -21,7 +21,9 @@ _WARMUP = 0.15
 class _Muon(torch.optim.AdamW):
     """torch's Muon for matrices, which is all that it takes, and AdamW for the rest."""
 
-    def __init__(self, params: list[Tensor], lr: float, weight_decay: float, **options: Any) -> None:
+    def __init__(
+        self, params: list[Tensor], lr: float, weight_decay: float, **options: Any
+    ) -> None:
         rest = [{"params": [p for p in params if p.ndim != 2]}]
         super().__init__(rest, lr=lr, weight_decay=weight_decay)
         options = {"adjust_lr_fn": "match_rms_adamw", **options}
@@ -77,7 +79,9 @@ def build_optimizer(
     try:
         return _catalogue()[name](params, **(options | extra))
     except (TypeError, ValueError) as error:
-        raise InputError(f"The optimizer {name} cannot be used with these settings: {error}") from None
+        raise InputError(
+            f"The optimizer {name} cannot be used with these settings: {error}"
+        ) from None
 
 
 def rate_factor(schedule: str | None, start: float, end: float) -> float:

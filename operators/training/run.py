@@ -18,6 +18,7 @@ from dinokit.data.errors import StoppedError
 from dinokit.data.models import read_tree, write_tree
 from dinokit.data.progress import Progress, no_progress
 from dinokit.operators.building import build_operator, choose_network, reduce_samples
+from dinokit.operators.devices import choose_device
 from dinokit.operators.evaluation import Evaluation, evaluate
 from dinokit.operators.networks.choice import NetworkFactory
 from dinokit.operators.operator import Operator
@@ -63,13 +64,25 @@ def train(
         if isinstance(data, Mapping):
             arrays = {name: _as_array(values) for name, values in data.items()}
             data = import_dataset(arrays, stack.enter_context(tempfile.TemporaryDirectory()))
-        training, test = split_dataset(data if isinstance(data, Dataset) else open_dataset(data), given)
+        training, test = split_dataset(
+            data if isinstance(data, Dataset) else open_dataset(data), given
+        )
         s = _resolve(given, training)
         folder = None if out is None else RunFolder(Path(out))
         stack.enter_context(torch.random.fork_rng([team.device] * (team.device.type == "cuda")))
         operator, history = _Run(training, s, network, folder, team, progress).complete()
-        report = team.on_first(lambda: evaluate(operator, test, progress=progress) if test else None)
+        report = team.on_first(
+            lambda: evaluate(operator, test, progress=progress) if test else None
+        )
     return TrainingResult(operator, history, report)
+
+
+def check_settings(settings: TrainingSettings) -> None:
+    """Raise now for a wrong name that `train` would meet only once it has its data."""
+    s = settings.resolved(2, has_jacobians=True)
+    choose_device(s.device)
+    choose_network(s, None)
+    optimizer_name(s.optimizer or "")
 
 
 def _as_array(values: Any) -> np.ndarray:

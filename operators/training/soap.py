@@ -18,8 +18,8 @@ class SOAP(Optimizer):
 
     It departs from the paper to be cheaper. Matrices of one shape are updated together, a tall one
     in square blocks. Moments and covariances live in the current eigenbases, and every `refresh`
-    steps one QR iteration turns them all. Each side's covariance is taken of the gradient whitened
-    on the other side. `products` is the precision of the matrix products. Parameters that are not
+    steps one QR iteration turns them all.
+    `products` is the precision of the matrix products. Parameters that are not
     matrices get AdamW. With `ngn`, `step(loss=...)` shortens the step as NGN does.
     """
 
@@ -59,7 +59,9 @@ class SOAP(Optimizer):
             if loss is None:
                 raise RuntimeError("The NGN step size needs the loss: call `step(loss=loss)`.")
             slopes = [
-                g["lr"] * (_blocks(p.grad) * part).sum() for g, p, part in moves if p.grad is not None
+                g["lr"] * (_blocks(p.grad) * part).sum()
+                for g, p, part in moves
+                if p.grad is not None
             ]
             factor = ngn_factor(loss.detach(), torch.stack(slopes).sum().clamp(min=0))
             moves = [(group, param, part * factor) for group, param, part in moves]
@@ -92,7 +94,8 @@ class SOAP(Optimizer):
         direction = left @ direction.to(self._products) @ right.mT
         starting = step < group["refresh"]
         if starting or step % _STEPS_PER_GRAM == 0:
-            _update_grams(turned, state, 1 - beta2)
+            state["l_gram"].mul_(beta2).add_(turned @ turned.mT)
+            state["r_gram"].mul_(beta2).add_(turned.mT @ turned)
         if step % group["refresh"] == 0 or (starting and step.bit_count() == 1):
             self._refresh(state)
         return direction
@@ -112,21 +115,6 @@ class SOAP(Optimizer):
         left, right = turns
         state["mean"].copy_(left.mT @ state["mean"].to(left.dtype) @ right)
         state["square"].copy_(left.square().mT @ state["square"].to(left.dtype) @ right.square())
-
-
-def _update_grams(grad: Tensor, state: dict[str, Any], weight: float) -> None:
-    whitening = {}
-    for side in "lr":
-        values = state[f"{side}_gram"].diagonal(dim1=1, dim2=2)
-        relative = values / values.mean(dim=1, keepdim=True).clamp(min=1e-30)
-        whitening[side] = (relative.clamp(min=0) + _DAMPING).rsqrt().to(grad.dtype)
-        whitening[side] /= whitening[side].mean(dim=1, keepdim=True)
-    rows, columns = grad * whitening["r"][:, None], grad * whitening["l"][:, :, None]
-    for side, gram in (("l", rows @ rows.mT), ("r", columns.mT @ columns)):
-        state[f"{side}_gram"].mul_(1 - weight).add_(gram, alpha=weight)
-
-
-_DAMPING = 1e-3
 
 
 def _real(tensor: Tensor) -> Tensor:

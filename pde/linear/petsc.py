@@ -67,7 +67,7 @@ class PetscSolver:
             names = {value: name for name, value in vars(PETSc.KSP.ConvergedReason).items()}
             raise SolveError(
                 f"The linear solver ({self.options}) failed with {names[reason]}. The matrix may "
-                "be singular for lack of a boundary condition; if not, choose other `petsc` options."
+                "be singular for lack of a boundary condition; if not, change the `petsc` options."
             )
         database = PETSc.Options(self._prefix)
         for word in self.options.split():

@@ -1,0 +1,99 @@
+"""`dinokit info`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from dinokit.cli import options
+from dinokit.cli.display import file_size, progress_display, say, show_record
+
+_FAILURES_SHOWN = 5
+
+
+def info(
+    path: Annotated[Path, Argument(help="A dataset, a model or the folder of `dinokit run`.")],
+    verify: Annotated[
+        bool, Option("--verify", help="Read every shard of a dataset and test its checksums.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Describe a dataset or a model."""
+    from dinokit.data import InputError
+    from dinokit.data.header import HEADER_NAME
+
+    if (path / HEADER_NAME).exists() or any(path.glob("shard-*.h5")):
+        _describe_dataset(path, verify, as_json)
+    elif path.is_file() or any(path.glob("*.safetensors")) or (path / "model").is_dir():
+        show_record(_model_record(path), as_json=as_json)
+    else:
+        cause = "holds neither a dataset nor a model" if path.exists() else "does not exist"
+        raise InputError(f"{path} {cause}. Give the --out of `dinokit generate` or `train`.")
+
+
+def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:
+    from dinokit.data import open_dataset
+
+    if verify:
+        _verify(path)
+    data = open_dataset(path)
+    header, size = data.header, sum(file.stat().st_size for file in path.glob("*.h5"))
+    bases = {"input": header.input_basis, "output": header.output_basis}
+    reduced = [f"{basis.rank} {side} directions" for side, basis in bases.items() if basis]
+    form = f"in {' and '.join(reduced)}" if reduced else "whole"
+    record = {
+        "kind": "dataset",
+        "samples": len(data),
+        "first_and_last_index": data.indices[[0, -1]].tolist() if len(data) else None,
+        "failed_samples": list(data.failures),
+        "parameters": data.parameters.shape[1],
+        "outputs": data.outputs.shape[1],
+        "jacobians": form if data.has_jacobians else "none",
+        "jacobian_norm": data.description.jacobian_norm,
+        "shards": len(data.shards),
+        "size": size if as_json else file_size(size),
+        "settings": dict(header.settings),
+    }
+    show_record(record | ({"verified": True} if verify else {}), as_json=as_json)
+    for index, reason in [] if as_json else list(data.failures.items())[:_FAILURES_SHOWN]:
+        say(f"Sample {index} failed: {reason}")
+
+
+def _verify(path: Path) -> None:
+    from dinokit.data import DatasetError
+    from dinokit.data.hdf5 import DamagedFileError
+    from dinokit.data.header import read_header
+    from dinokit.data.shards import open_shard, shard_paths
+
+    header, files, damaged = read_header(path), shard_paths(path), []
+    with progress_display() as progress:
+        for number, file in enumerate(files, 1):
+            try:
+                open_shard(file, header.fingerprint).verify()
+            except DamagedFileError as error:
+                damaged.append(str(error))
+            progress("Verifying", number, len(files))
+    if damaged:
+        raise DatasetError("\n".join(damaged))
+
+
+def _model_record(path: Path) -> dict[str, Any]:
+    from dinokit.data.models import model_path, read_tree
+
+    tree = read_tree(file := model_path(path))
+    weights, training = tree["weights"], dict(tree["training"])
+    (parameters, inputs), (outputs, rank) = (
+        weights[f"{side}_encoder"].shape for side in ("input", "output")
+    )
+    return {
+        "kind": "checkpoint" if "loop" in tree else "model",
+        "file": str(file),
+        "parameters": parameters,
+        "outputs": outputs,
+        "input_rank": inputs,
+        "output_rank": rank,
+        "network": tree["architecture"] or tree["network_class"],
+        "weights": sum(a.size for name, a in weights.items() if name.startswith("reduced.network")),
+        "dataset": training.pop("dataset", None),
+        "training": {key: value for key, value in training.items() if value not in (None, {})},
+    }

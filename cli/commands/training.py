@@ -1,0 +1,99 @@
+"""`dinokit train` and `evaluate`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from dinokit.cli import options
+from dinokit.cli.display import progress_display, say, show_record, show_rows
+from dinokit.cli.processes import is_first_process
+
+if TYPE_CHECKING:
+    from dinokit.data import Dataset
+    from dinokit.operators import Evaluation, TrainingResult
+
+
+def train(
+    data: options.Data,
+    out: options.Out,
+    recipe: options.Recipe = None,
+    optimizer: options.Optimizer = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    epochs: options.Epochs = None,
+    test_samples: Annotated[
+        int | None,
+        Option(help="Hold out the sample indices below this.", show_default="every tenth"),
+    ] = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    set_: options.Set = None,
+    config: options.Config = None,
+) -> None:
+    """Train an operator, alone or under torchrun. Run it again to resume."""
+    from dinokit.data import open_dataset
+
+    flags = {"recipe": recipe, "optimizer": optimizer, "lr": lr, "epochs": epochs, "seed": seed}
+    settings = options.read_settings(
+        config, set_, test_samples=test_samples, device=device, **flags
+    )
+    dataset = open_dataset(data)
+    result = make_operator(dataset, out, settings)
+    if not is_first_process():
+        return
+    from dinokit.cli.plots import plot_training
+
+    plot_training(out / "plots", dataset, {result.operator.training_record["recipe"]: result})
+    if result.test is not None:
+        show_evaluation(result.test)
+    say(f"The model and its plots are in {out}.")
+
+
+def make_operator(
+    data: "Dataset", out: Path, settings: dict[str, Any], label: str = ""
+) -> "TrainingResult":
+    """Train, and keep the test errors beside the model. `label` is added to the progress lines."""
+    from dinokit import operators
+    from dinokit.data.files import write_atomically
+
+    checked = operators.TrainingSettings(**settings)
+    with progress_display() as show:
+        result = operators.train(
+            data, out, progress=lambda stage, *counts: show(stage + label, *counts), **dict(checked)
+        )
+    if result.test is not None and is_first_process():
+        write_atomically(out / "errors.json", json.dumps(result.test.summary(), indent=2).encode())
+    return result
+
+
+def evaluate(
+    model: options.Model,
+    data: options.Data,
+    device: options.Device = None,
+    network: options.Network = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a model's errors on the samples of a dataset that it was not trained on."""
+    from dinokit.data import open_dataset
+
+    dataset = open_dataset(data)
+
+    from dinokit import operators
+
+    operator = options.read_operator(model, device, network)
+    with progress_display() as progress:
+        found = operators.evaluate(operator, dataset, progress=progress)
+    show_evaluation(found, as_json=as_json)
+
+
+def show_evaluation(found: "Evaluation", *, as_json: bool = False) -> None:
+    """Print the errors and the worst samples."""
+    summary = found.summary()
+    if as_json:
+        show_record(summary, as_json=True)
+        return
+    worst = summary.pop("worst_samples")
+    show_record(summary)
+    say("\nThe worst samples:")
+    show_rows([{key.replace("_", " "): value for key, value in row.items()} for row in worst])

@@ -1,0 +1,64 @@
+"""Running whole commands as a user would, with their time and memory."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dinokit.data import DinokitError
+
+_CHECKOUT = Path(__file__).parents[2]
+
+
+class Finished(NamedTuple):
+    """A command that has ended well."""
+
+    seconds: float
+    megabytes: float
+    """The peak resident memory of its largest process."""
+    output: str
+
+
+def run_command(*words: object) -> Finished:
+    """Run a command, and raise with the end of its messages if it fails."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as messages:
+        start = time.perf_counter()
+        process = subprocess.Popen(list(map(str, words)), stdout=output, stderr=messages)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - start, status
+        output.seek(0)
+        messages.seek(0)
+        if status:
+            raise DinokitError(f"{' '.join(map(str, words))} failed: {messages.read()[-2000:]}")
+        return Finished(seconds, usage.ru_maxrss / 1000, output.read())
+
+
+def run_dinokit(*words: object, ranks: int = 1) -> Finished:
+    """Run the `dinokit` command of this environment."""
+    launcher = ("mpiexec", "-n", ranks) if ranks > 1 else ()
+    return run_command(*launcher, sys.executable, "-m", "dinokit.cli", *words)
+
+
+def hippylib_python() -> tuple[str, ...] | None:
+    """Return the words that start Python in hIPPYlib's environment, or None if there is none."""
+    prefix = Path(os.environ.get("DINOKIT_HIPPYLIB_ENV", _CHECKOUT / ".envs" / "hippylib"))
+    tools = [*map(shutil.which, ("micromamba", "mamba", "conda")), os.environ.get("CONDA_EXE")]
+    tool = next(filter(None, tools), None)
+    return (tool, "run", "-p", str(prefix), "python") if tool and prefix.is_dir() else None
+
+
+@contextlib.contextmanager
+def working_folder(out: Path | None) -> Iterator[Path]:
+    """Yield `out`, or a folder that is removed afterwards."""
+    if out is None:
+        with tempfile.TemporaryDirectory() as name:
+            yield Path(name)
+    else:
+        out.mkdir(parents=True, exist_ok=True)
+        yield out

@@ -1,0 +1,66 @@
+"""The reaction-diffusion presets as hIPPYlib models. As a script, it times hIPPYlib on one."""
+
+import argparse
+import json
+from typing import Any
+
+import dolfin
+import hippylib
+import numpy as np
+import ufl
+
+from dinokit.experiments.benchmarks.timing import median_seconds
+from dinokit.pde import HippylibModel, preset_data
+
+
+def wells(cells: int = 64) -> Any:
+    """The preset `wells`."""
+    theta = preset_data.WELLS_ANISOTROPY
+    return _model(cells, preset_data.well_source, 0.1, 1.0, -1.0, theta, preset_data.grid_sensors())
+
+
+def line(cells: int = 40) -> Any:
+    """The preset `line`."""
+    return _model(cells, None, 0.04, 1 / 0.36, 0.0, None, preset_data.line_sensors())
+
+
+def _model(
+    cells: int, source: Any, gamma: float, delta: float, mean: float, theta: Any, sensors: Any
+) -> Any:
+    mesh = dolfin.UnitSquareMesh(dolfin.MPI.comm_self, cells, cells)
+    states, parameters = (dolfin.FunctionSpace(mesh, "P", degree) for degree in (2, 1))
+    s, dx = dolfin.Function(states), ufl.dx(degree=preset_data.QUADRATURE_DEGREE)
+    if source is not None:
+        s.vector()[:] = source(states.tabulate_dof_coordinates().T)
+
+    def residual(u: Any, m: Any, v: Any) -> Any:
+        return (ufl.exp(m) * ufl.inner(ufl.grad(u), ufl.grad(v)) + (u**3 - s) * v) * dx
+
+    def conditions(top: float) -> list[Any]:
+        return [
+            dolfin.DirichletBC(states, value, lambda x, _, y=y: dolfin.near(x[1], y))
+            for y, value in ((1.0, top), (0.0, 0.0))
+        ]
+
+    spaces = [states, parameters, states]
+    problem = hippylib.PDEVariationalProblem(spaces, residual, conditions(1.0), conditions(0.0))
+    prior_mean = dolfin.interpolate(dolfin.Constant(mean), parameters).vector()
+    tensor = None if theta is None else dolfin.Constant(theta)
+    prior = hippylib.BiLaplacianPrior(parameters, gamma, delta, tensor, prior_mean, robin_bc=True)
+    return hippylib.Model(problem, prior, hippylib.PointwiseStateObservation(states, sensors))
+
+
+def _time_samples() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("preset", choices=["wells", "line"])
+    parser.add_argument("cells", type=int)
+    parser.add_argument("samples", type=int)
+    given = parser.parse_args()
+    model = HippylibModel({"wells": wells, "line": line}[given.preset](given.cells))
+    rng = np.random.default_rng(0)
+    sample = {"all": lambda: model.linearize(model.prior.sample(rng)).jacobian()}
+    print(json.dumps(median_seconds(sample, rounds=given.samples)["all"]))  # noqa: T201
+
+
+if __name__ == "__main__":
+    _time_samples()

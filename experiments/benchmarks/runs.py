@@ -1,0 +1,41 @@
+"""Datasets and training commands that the benchmarks of training share, kept for a later call."""
+
+import json
+import shutil
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dinokit.data.files import write_atomically
+from dinokit.experiments.benchmarks.commands import run_dinokit
+
+
+def dataset(root: Path, problem: str, samples: int, **settings: Any) -> Path:
+    """Make a dataset, or find it made."""
+    folder = root / _name(problem, settings)
+    run_dinokit("generate", problem, "--samples", samples, "--out", folder, *_options(settings))
+    return folder
+
+
+def trained(data: Path, seeds: Sequence[int], **settings: Any) -> dict[str, float]:
+    """Return the medians of the whole command's seconds and of its test errors."""
+    results = []
+    for seed in seeds:
+        folder = data.with_name(_name(data.name, settings | {"seed": seed}))
+        if not (file := folder / "benchmark.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)  # A resumed run would look quicker.
+            done = run_dinokit("train", data, "--out", folder, "--seed", seed, *_options(settings))
+            errors = json.loads((folder / "errors.json").read_text())
+            write_atomically(file, json.dumps(errors | {"seconds": done.seconds}).encode())
+        results.append(json.loads(file.read_text()))
+    keys = "seconds", "output_error", "jacobian_error"
+    return {key: statistics.median(result[key] for result in results) for key in keys}
+
+
+def _name(stem: str, settings: dict[str, Any]) -> str:
+    return "-".join([stem, *(f"{key}={value}" for key, value in settings.items())])
+
+
+def _options(settings: dict[str, Any]) -> list[str]:
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
