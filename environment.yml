@@ -25,7 +25,6 @@ dependencies:
   - threadpoolctl
   # Examples, benchmarks and tests
   - python-gmsh
-  - tensorboard
   - scikit-learn
   - lightning
   - transformers
@@ -39,3 +38,5 @@ dependencies:
   - pip:
       - momo-opt
       - pytorch-optimizer
+      # conda-forge's build needs another protobuf than PyTorch does.
+      - tensorboard
