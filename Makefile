@@ -23,7 +23,8 @@ test: lint types
 	$(call in,$(ENV)) pytest
 
 test-hippylib: env env-hippylib
-	$(call in,$(HIPPYLIB_ENV)) pytest -o addopts=--import-mode=importlib tests/hippylib
+	FENICSX_DINOKIT='$(call in,$(ENV)) dinokit' \
+		$(call in,$(HIPPYLIB_ENV)) pytest -o addopts=--import-mode=importlib tests/hippylib
 
 lint: env
 	$(call in,$(ENV)) ruff check .

@@ -64,7 +64,7 @@ class HippylibModel:
         nodes, prior = self._nodes(STATE), self.prior.wrapped
         mesh = self._problem.Vh[STATE].mesh() if nodes is not None else None
         stiffness, weight = None, None
-        if isinstance(getattr(prior, "R", None), dolfin.GenericMatrix):
+        if isinstance(getattr(prior, "R", None), dolfin.cpp.la.GenericMatrix):
             stiffness = weight = _csr(prior.R)
         elif hasattr(prior, "A") and hasattr(prior, "M"):
             stiffness, weight = _csr(prior.A), _csr(prior.M)
@@ -155,10 +155,10 @@ class _Prior:
 def _sensors(misfit: Any) -> Any:
     if hasattr(misfit, "misfits"):
         return sparse.vstack([_sensors(part) for part in misfit.misfits], format="csr")
-    if not isinstance(getattr(misfit, "B", None), dolfin.GenericMatrix):
+    if not isinstance(getattr(misfit, "B", None), dolfin.cpp.la.GenericMatrix):
         raise InputError(
             f"Cannot tell what a {type(misfit).__name__} observes. Use a misfit with a matrix B, "
-            "such as PointwiseStateObservation, or a ContinuousStateObservation."
+            "such as DiscreteStateObservation, or a ContinuousStateObservation."
         )
     return _csr(misfit.B)
 

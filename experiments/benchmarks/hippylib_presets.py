@@ -38,8 +38,8 @@ def _model(
 
     def conditions(top: float) -> list[Any]:
         return [
-            dolfin.DirichletBC(states, value, lambda x, _, y=y: dolfin.near(x[1], y))
-            for y, value in ((1.0, top), (0.0, 0.0))
+            dolfin.DirichletBC(states, top, lambda x: dolfin.near(x[1], 1.0)),
+            dolfin.DirichletBC(states, 0.0, lambda x: dolfin.near(x[1], 0.0)),
         ]
 
     spaces = [states, parameters, states]
@@ -47,7 +47,8 @@ def _model(
     prior_mean = dolfin.interpolate(dolfin.Constant(mean), parameters).vector()
     tensor = None if theta is None else dolfin.Constant(theta)
     prior = hippylib.BiLaplacianPrior(parameters, gamma, delta, tensor, prior_mean, robin_bc=True)
-    return hippylib.Model(problem, prior, hippylib.PointwiseStateObservation(states, sensors))
+    observe = hippylib.assemblePointwiseObservation(states, sensors)
+    return hippylib.Model(problem, prior, hippylib.DiscreteStateObservation(observe))
 
 
 def _time_samples() -> None:

@@ -40,7 +40,7 @@ class MLP(nn.Module):
 
 
 class ResidualNetwork(nn.Module):
-    """`depth` gated blocks h <- h + W (tanh(U h) * V h) between two linear layers.
+    """`depth` gated blocks h <- h + W (silu(U h) * V h) between two linear layers.
 
     The product lets one block form quadratic terms, which lead a smooth map's departure from its
     linearization. The last layer starts at zero.
@@ -60,8 +60,9 @@ class ResidualNetwork(nn.Module):
         """See `rows.value_and_rows`."""
         y, trace = self._run(x)
         rows = directions @ self.last.weight
-        for up, down, gate, value in reversed(trace):
-            slopes = torch.stack([(1 - gate * gate) * value, gate], dim=1)
+        for up, down, a, gate, value in reversed(trace):
+            slope = torch.lerp(gate, torch.ones_like(gate[:1]), torch.sigmoid(a))
+            slopes = torch.stack([slope * value, gate], dim=1)
             rows = rows + ((rows @ down)[:, :, None] * slopes[:, None]).flatten(2) @ up
         return y, rows @ self.first.weight
 
@@ -69,9 +70,9 @@ class ResidualNetwork(nn.Module):
         h, trace = self.first(x).to(x.dtype), []  # The sum stays in full precision under autocast.
         for up, down in zip(self.up, self.down, strict=True):
             a, value = up(h).chunk(2, dim=-1)
-            gate = torch.tanh(a)
+            gate = nn.functional.silu(a)
             h = h + down(gate * value)
-            trace.append((up.weight, down.weight, gate, value))
+            trace.append((up.weight, down.weight, a, gate, value))
         return self.last(h), trace
 
 

@@ -15,7 +15,7 @@ from dinokit.data.settings import unknown_name
 from dinokit.operators.settings import TrainingSettings
 from dinokit.operators.training.soap import SOAP
 
-_WARMUP = 0.15
+_WARMUP = 0.08
 
 
 class _Muon(torch.optim.AdamW):

@@ -11,6 +11,7 @@ from dinokit.optim.step_sizes import ngn_factor
 
 _LARGEST_SIDE = 2048
 _STEPS_PER_GRAM = 2
+_LARGEST_SPIKE, _STEPS_BEFORE_CLIPPING = 1.5, 5
 
 
 class SOAP(Optimizer):
@@ -18,7 +19,7 @@ class SOAP(Optimizer):
 
     It departs from the paper to be cheaper. Matrices of one shape are updated together, a tall one
     in square blocks. Moments and covariances live in the current eigenbases, and every `refresh`
-    steps one QR iteration turns them all.
+    steps one QR iteration turns them all. A gradient far above its recent norms is clipped.
     `products` is the precision of the matrix products. Parameters that are not
     matrices get AdamW. With `ngn`, `step(loss=...)` shortens the step as NGN does.
     """
@@ -74,6 +75,7 @@ class SOAP(Optimizer):
     def _direction(self, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
         if not state:
             state.update(step=0, mean=torch.zeros_like(grad), square=torch.zeros_like(grad))
+            state["norm"] = grad.new_zeros(())
             if grad.ndim == 3:
                 for side, size in zip("lr", grad.shape[1:], strict=True):
                     identity = torch.eye(size, dtype=grad.dtype, device=grad.device)
@@ -81,6 +83,11 @@ class SOAP(Optimizer):
                     state[f"{side}_gram"] = torch.zeros_like(state[f"{side}_basis"])
         step = state["step"] = state["step"] + 1
         beta1, beta2 = group["betas"]
+        norm = torch.linalg.vector_norm(grad)
+        usual = state["norm"] if step > _STEPS_BEFORE_CLIPPING else norm
+        allowed = torch.where(usual > 0, torch.minimum(norm, _LARGEST_SPIKE * usual), norm)
+        grad.mul_(allowed / norm.clamp(min=1e-30))
+        state["norm"] = torch.lerp(usual, allowed, 1 - beta1)
         if is_matrix := grad.ndim == 3:
             left, right = (state[f"{side}_basis"].to(self._products) for side in "lr")
             turned = left.mT @ grad.to(self._products) @ right

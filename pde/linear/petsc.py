@@ -1,6 +1,7 @@
 """Any of PETSc's solvers, chosen by its usual options."""
 
 import itertools
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,6 @@ from dinokit.pde.linear.interface import Block, Factor, Submatrix
 from dinokit.pde.model import SolveError
 
 PETSc: Any = _PETSc  # Its stubs leave out most of the module.
-_DEFAULTS = "-ksp_rtol 1e-11 -ksp_atol 1e-300"
 _NEED_SYMMETRY = {"cg", "minres", "cholesky", "icc"}
 _prefixes = (f"dinokit{number}_" for number in itertools.count())
 
@@ -27,8 +27,9 @@ class PetscSolver:
         self._prefix = next(_prefixes)
         database = PETSc.Options(self._prefix)
         database.prefixPush(self._prefix)
-        database.insertString(f"{_DEFAULTS} {options}")
+        database.insertString(options)
         database.prefixPop()
+        weakref.finalize(self, _forget_options, self._prefix)
 
     def factor(self, values: np.ndarray) -> Factor:
         """Prepare the matrix with these values as its `data`."""
@@ -45,6 +46,7 @@ class PetscSolver:
         ksp = PETSc.KSP().create(PETSc.COMM_SELF)
         ksp.setOptionsPrefix(self._prefix)
         ksp.setOperators(operator)
+        ksp.setTolerances(rtol=1e-11, atol=1e-300)
         try:
             ksp.setFromOptions()
             chosen = _NEED_SYMMETRY & {ksp.getType(), ksp.getPC().getType()}
@@ -69,10 +71,17 @@ class PetscSolver:
                 f"The linear solver ({self.options}) failed with {names[reason]}. The matrix may "
                 "be singular for lack of a boundary condition; if not, change the `petsc` options."
             )
-        database = PETSc.Options(self._prefix)
+        used = PETSc.Options().used
         for word in self.options.split():
-            if word[0] == "-" and word[1:2].isalpha() and not database.used(word[1:]):
+            if word[0] == "-" and word[1:2].isalpha() and not used(self._prefix + word[1:]):
                 raise InputError(f"PETSc did not use the option {word}. Correct or remove it.")
+
+
+def _forget_options(prefix: str) -> None:
+    """Keep PETSc's global table from growing, and from listing its unused entries at exit."""
+    database = PETSc.Options(prefix)
+    for name in database.getAll():
+        database.delValue(name)
 
 
 class _PetscFactor(Factor):

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+from dinokit.data import InputError
+from dinokit.pde import SolveError, load_problem
+from dinokit.pde.loading import PRESETS
+from reference import CASES, check_against_reference, relative
+
+
+@pytest.mark.parametrize(("preset", "cells"), CASES)
+def test_outputs_jacobians_and_variance_match_hippylib(preset, cells):
+    problem = load_problem(preset, cells=cells)
+    variance = check_against_reference(problem, preset, cells)
+    assert relative(problem.prior.variance(), variance) < 1e-9
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_derivatives(preset, check_derivatives):
+    check_derivatives(load_problem(preset, cells=6))
+
+
+def test_derivatives_of_the_full_state(check_derivatives):
+    check_derivatives(load_problem("line", cells=5, observe="state"))
+
+
+def test_outputs_converge_with_the_mesh():
+    def outputs(cells):
+        problem = load_problem("line", cells=cells)
+        x, y = problem.parameter_coordinates.T
+        return problem.linearize(np.sin(3 * x) * np.cos(2 * y)).value
+
+    finest = outputs(96)
+    errors = [relative(outputs(cells), finest) for cells in (6, 12, 24)]
+    assert -np.diff(np.log2(errors)) == pytest.approx(2.0, abs=0.2)  # The order of the P1 field m.
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("wells", {"cells": 5, "gamma": 0.2, "delta": 2, "mean": 0.5, "sensors": [[0.5, 0.5]]}),
+        ("line", {"cells": 5, "gamma": 0.2, "delta": 2, "mean": 0.5, "observe": "state"}),
+        ("convection", {"diffusivity": 0.1, "speed": 2, "variance": 2, "correlation_length": 1}),
+        ("hyperelasticity", {"poisson_ratio": 0.1, "traction": [0.1, 0], "variance": 0.1}),
+    ],
+)
+def test_each_physical_setting_changes_the_output(preset, changes):
+    def outputs(**settings):
+        problem = load_problem(preset, **{"cells": 4, **settings})
+        return problem.linearize(problem.prior.sample(np.random.default_rng(0))).value
+
+    usual = outputs()
+    for name, value in changes.items():
+        changed = outputs(**{name: value})
+        assert changed.shape != usual.shape or relative(changed, usual) > 1e-4, name
+
+
+def test_a_linearization_outlives_later_solves(small_wells):
+    first, second = (small_wells.prior.sample(np.random.default_rng(seed)) for seed in (0, 1))
+    expected = small_wells.linearize(first).jacobian()
+    kept = small_wells.linearize(first)
+    small_wells.linearize(second).jacobian()
+    assert np.array_equal(kept.jacobian(), expected)
+
+
+def test_an_unfinished_newton_iteration_raises():
+    problem = load_problem("wells", cells=8, max_steps=1)
+    with pytest.raises(SolveError, match="raise `max_steps`"):
+        problem.linearize(problem.prior.sample(np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize(
+    ("m", "message"), [(np.zeros(5), r"must be \(81,\)"), (np.full(81, np.nan), "NaN")]
+)
+def test_a_bad_parameter_is_refused(small_wells, m, message):
+    with pytest.raises(InputError, match=message):
+        small_wells.linearize(m)
