@@ -7,6 +7,7 @@ optimizer.step()
 
 from .base import LossOptimizer
 from .dan import DAN, DAN2, NGNDAN, AdaHessian, DiagonalNewton
+from .hugging_face import TrainerMixin
 from .newton.driver import minimize
 from .newton.glm import GeneralizedLinearModel
 from .newton.line_search import Armijo
@@ -51,5 +52,6 @@ __all__ = [
     "Result",
     "SPSMax",
     "Stream",
+    "TrainerMixin",
     "minimize",
 ]

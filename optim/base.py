@@ -21,6 +21,11 @@ RIGHT_CALL = """
     optimizer.backward(loss)  # in place of loss.backward()
     optimizer.step()
 """
+IN_FRAMEWORKS = """With Hugging Face's Trainer, use `dinokit.optim.TrainerMixin`. In Lightning, add
+
+    def backward(self, loss):
+        self.optimizers().backward(loss)
+"""
 
 
 class LossOptimizer(Optimizer):
@@ -33,9 +38,6 @@ class LossOptimizer(Optimizer):
     Hyperparameters live in the parameter groups. Counts and sums that belong to no one parameter
     live in the first group, which is where every checkpoint format keeps them intact.
     """
-
-    _spent: GradientMark | None
-    """The gradients as the last step, or `zero_grad`, left them."""
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], *, distributed: Distributed = True
@@ -53,18 +55,34 @@ class LossOptimizer(Optimizer):
         that returns the loss; it is then called once, inside `forward_context()`.
         """
         if not isinstance(loss, Tensor):
-            if not callable(loss):
-                raise TypeError(
-                    f"`backward` takes the loss as a tensor, or a function that returns one, but "
-                    f"got {type(loss).__name__}."
-                )
+            # A checkpointed layer runs again in the backward pass, and must pick the same kernels.
             with torch.enable_grad(), self.forward_context():
-                return self.backward(loss())
+                return self.backward(_called(loss))
         value = plain_loss(loss)
         self._ledger.open(self._parameters())
         self._differentiate(loss)
         self._ledger.add(value, self._parameters())
         return loss.detach()
+
+    def track(self, loss: Loss) -> Tensor:
+        """Return a stand-in for the loss, for a framework that calls `loss.backward()` itself.
+
+        The stand-in's backward pass runs `backward` on the loss, times whatever factor it has been
+        given since, as for accumulation or by a GradScaler. Add no further terms to it.
+        """
+        context = contextlib.nullcontext if isinstance(loss, Tensor) else self.forward_context
+        with context():
+            pending = [loss if isinstance(loss, Tensor) else _called(loss)]
+        if not (pending[0].requires_grad and torch.is_grad_enabled()):
+            return pending[0]
+
+        def differentiate(factor: Tensor) -> None:
+            with torch.enable_grad(), context():
+                self.backward((pending.pop() * factor).sum())
+
+        stand_in = pending[0].detach().requires_grad_()
+        stand_in.register_hook(differentiate)
+        return stand_in.clone()
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which a forward pass builds a graph that `backward` can use."""
@@ -94,8 +112,8 @@ class LossOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._ledger.clear()
-        self._spent = GradientMark.of(self._parameters()) if not set_to_none else None
-        self._clearings += 1
+        self._ledger.spent = GradientMark.of(self._parameters()) if not set_to_none else None
+        self._ledger.clearings += 1
 
     @property
     def step_sizes(self) -> list[float]:
@@ -171,8 +189,6 @@ class LossOptimizer(Optimizer):
 
     def _reset_transients(self) -> None:
         self._ledger, self._guard = Ledger(), DeviceGuard()
-        self._spent = None
-        self._clearings = 0
 
     def _differentiate(self, loss: Tensor) -> None:
         loss.backward()
@@ -182,7 +198,7 @@ class LossOptimizer(Optimizer):
 
     def _end_step(self) -> None:
         self._ledger.clear()
-        self._spent = GradientMark.of(self._parameters())
+        self._ledger.spent = GradientMark.of(self._parameters())
 
     def _refuse_sparse(self) -> None:
         if any(
@@ -203,21 +219,25 @@ class LossOptimizer(Optimizer):
 
     def _call_closure(self, closure: Callable[[], Any], must_give_loss: bool) -> Any:
         """Call the closure, and refuse its loss if that covers only the last micro-batch."""
-        earlier, clearings = None, self._clearings
-        fresh = self._spent is None or not self._spent.untouched
+        earlier, clearings = None, self._ledger.clearings
+        fresh = self._ledger.spent is None or not self._ledger.spent.untouched
         if must_give_loss and self._ledger.loss is None and fresh:
             earlier = GradientMark.of(self._parameters())
             if earlier is not None and not any_gradient(self._parameters()):
                 earlier = None
         with torch.enable_grad(), self.forward_context():
             returned = closure()
-        if earlier is None or earlier.replaced or earlier.untouched or clearings != self._clearings:
+        if (
+            earlier is None
+            or earlier.replaced
+            or earlier.untouched
+            or clearings != self._ledger.clearings
+        ):
             return returned
         raise RuntimeError(
             "The closure added to gradients from earlier micro-batches, whose losses "
             f"{type(self).__name__} has not seen. Call `optimizer.backward(loss)` for each of "
-            "them. In Lightning, give the module\n\n    def backward(self, loss):\n"
-            "        self.optimizers().backward(loss)\n"
+            f"them. {IN_FRAMEWORKS}"
         )
 
     def _loss_of_step(self, given: Any, returned: Any) -> Tensor | None:
@@ -238,5 +258,15 @@ class LossOptimizer(Optimizer):
             f"{type(self).__name__} has not seen the loss behind "
             f"{'some of ' if ledger.incomplete else ''}these gradients. Write\n{RIGHT_CALL}\n"
             "An optimizer that takes no curvature also accepts `optimizer.step(loss=loss)` and "
-            "`optimizer.step(closure)`."
+            f"`optimizer.step(closure)`. {IN_FRAMEWORKS}"
         )
+
+
+def _called(function: Any) -> Tensor:
+    loss = function() if callable(function) else function
+    if not isinstance(loss, Tensor):
+        raise TypeError(
+            "Pass the loss as a tensor, or a function that returns one. What came instead is of "
+            f"type {type(loss).__name__}."
+        )
+    return loss

@@ -6,14 +6,17 @@ updated together and written back. A block's state is one flat tensor for each k
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import chain
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from .kernel import Arrays, working_dtype
+from .memory import flat_zeros
 from .ranks import is_sharded, local_part, shard_count, whole_from_part
 
 State = dict[str, Any]
@@ -21,6 +24,15 @@ State = dict[str, Any]
 # Sizes in weights: from which a parameter stands alone, and up to which a pack grows.
 _CPU_SIZES = (1 << 15, 1 << 16)
 _ACCELERATOR_SIZES = (1 << 21, 1 << 24)
+
+
+class Places(NamedTuple):
+    """Parameters, the layout that they had when their state was laid out, and each kind of it."""
+
+    params: list[Tensor]
+    shapes: list[torch.Size]
+    strides: list[tuple[int, ...]]
+    states: list[list[Tensor]]
 
 
 class Block:
@@ -38,22 +50,28 @@ class Block:
         self.size = sum(part.numel() for part in parts)
         self._order = _memory_order(parts[0]) if len(parts) == 1 else None
         self._in_order = parts[0].is_contiguous()
-        self.kinship = group, first.dtype, first.device, states[0]["step"], states[0]["samples"]
-        """Equal for blocks that have the same coefficients."""
+        self.key = tuple(map(id, params))
         self._description = _describe(first)
-        self._flat = {kind: self._adopt(kind, parts) for kind in kinds}
-        self._views = {kind: [state[kind] for state in states] for kind in kinds}
+        self.flat = {kind: self._adopt(kind, parts) for kind in kinds}
+        """Each kind of state, in the order of `Arrays`."""
+        self._holders = [state for _ in kinds for state in states]
+        self._kinds = [kind for kind in kinds for _ in states]
+        self._views = list(map(dict.get, self._holders, self._kinds))
+        dense = self._order is not None or all(part.is_contiguous() for part in parts)
+        self.places = None
+        """Where the parameters lie, if each one's memory is in the order of its state."""
+        if dense and not (self._sharded or self._complex):
+            views = [self._unflatten(flat, parts) for flat in self.flat.values()]
+            self.places = Places(
+                params, [p.shape for p in params], [p.stride() for p in params], views
+            )
 
     def is_current(self, state: Mapping[Tensor, State]) -> bool:
         """Return whether nobody has moved the parameters or replaced their state."""
-        if _describe(self.params[0]) != self._description:
-            return False
-        if any(state.get(p) is not mine for p, mine in zip(self.params, self.states, strict=True)):
-            return False
-        return all(
-            mine.get(kind) is view
-            for kind, views in self._views.items()
-            for mine, view in zip(self.states, views, strict=True)
+        return (
+            _describe(self.params[0]) == self._description
+            and all(map(is_, map(state.get, self.params), self.states))
+            and all(map(is_, map(dict.get, self._holders, self._kinds), self._views))
         )
 
     def gather(self, diagonals: Mapping[Tensor, Tensor] | None) -> Arrays:
@@ -61,7 +79,7 @@ class Block:
             self._flatten(self.params),
             self._flatten([p.grad for p in self.params]),
             None if diagonals is None else self._flatten([diagonals[p] for p in self.params]),
-            **self._flat,
+            **self.flat,
         )
 
     def scatter(self, arrays: Arrays) -> None:
@@ -94,33 +112,72 @@ class Block:
 
     def _adopt(self, kind: str, parts: list[Tensor]) -> Tensor:
         """Move this kind of state into one flat tensor, from zero where there is none yet."""
-        if self._order is not None and kind in self.states[0]:
-            flat = self._flatten([self.states[0][kind]]).to(self.device, self.dtype)
-            filled = True
-        else:
-            flat, filled = torch.zeros(self.size, dtype=self.dtype, device=self.device), False
+        flat = flat_zeros(self.size, self.dtype, self.device)
         views = self._unflatten(flat, parts)
         for param, state, view in zip(self.params, self.states, views, strict=True):
             if self._complex:
                 view = torch.view_as_complex(view)
             if self._sharded:
                 view = whole_from_part(view, param)
-            if kind in state and not filled:
+            if kind in state:
                 view.copy_(state[kind])
             state[kind] = view
         return flat
 
 
+class Kinship:
+    """Blocks that have the same coefficients."""
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self.blocks, self.first = blocks, blocks[0]
+        self.size = sum(block.size for block in blocks)
+        self.places = None
+        """The places of all blocks together, if all have them."""
+        each = [block.places for block in blocks if block.places is not None]
+        if len(each) == len(blocks):
+            params, shapes, strides, states = zip(*each, strict=True)
+            self.places = Places(
+                [*chain(*params)],
+                [*chain(*shapes)],
+                [*chain(*strides)],
+                [[*chain(*views)] for views in zip(*states, strict=True)],
+            )
+
+
+def by_kinship(blocks: list[Block]) -> list[Kinship]:
+    alike: dict[Hashable, list[Block]] = defaultdict(list)
+    for block in blocks:
+        counts = block.states[0]["step"], block.states[0]["samples"]
+        alike[block.group, block.params[0].dtype, block.device, block.shards, counts].append(block)
+    return [Kinship(members) for members in alike.values()]
+
+
 def make_blocks(
-    group: int, params: list[Tensor], state: Mapping[Tensor, State], kinds: Sequence[str]
+    group: int,
+    params: list[Tensor],
+    state: Mapping[Tensor, State],
+    kinds: Sequence[str],
+    earlier: dict[tuple[int, ...], Block],
 ) -> Iterator[Block]:
-    """Split a group's parameters into blocks, in a way that their order and counts determine."""
+    """Split a group's parameters into blocks, in a way that their order and counts determine.
+
+    A block is taken out of `earlier`, by its `key`, if it still serves.
+    """
+    for members in _partition(params, state):
+        block = earlier.pop(tuple(map(id, members)), None)
+        serves = block is not None and (block.group, list(block.flat)) == (group, list(kinds))
+        if block is None or not (serves and block.is_current(state)):
+            block = Block(group, members, [state[param] for param in members], kinds)
+        yield block
+
+
+def _partition(params: list[Tensor], state: Mapping[Tensor, State]) -> Iterator[list[Tensor]]:
     alike: dict[tuple[Any, ...], list[list[Tensor]]] = defaultdict(lambda: [[]])
     filled: dict[tuple[Any, ...], int] = defaultdict(int)
     for param in params:
         alone, limit = _CPU_SIZES if param.device.type == "cpu" else _ACCELERATOR_SIZES
         if param.numel() >= alone:
-            yield Block(group, [param], [state[param]], kinds)
+            yield [param]
             continue
         counts = state[param]["step"], state[param]["samples"]
         key = (param.dtype, param.device, is_sharded(param) and shard_count(param), counts)
@@ -130,8 +187,7 @@ def make_blocks(
         alike[key][-1].append(param)
         filled[key] += param.numel()
     for packs in alike.values():
-        for pack in packs:
-            yield Block(group, pack, [state[param] for param in pack], kinds)
+        yield from packs
 
 
 def _describe(param: Tensor) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from .arguments import check_choice
 from .curvature.preconditioner import HutchinsonOptimizer
 from .diagonal import Group, newest_weight
 from .kernel import Average, Form, new_scale
-from .passes import Job
+from .passes import Passes
 from .ranks import Distributed
 from .scalars import Scalar
 from .step_sizes import GroupSums, Move, ngn_moves
@@ -30,20 +30,22 @@ class _AveragedDiagonal(HutchinsonOptimizer):
         signed = self._form.average == "signed"
         return 1 / samples if signed else super()._sample_weight(group, samples)
 
-    def _adjust(self, jobs: Sequence[Job]) -> None:
+    def _adjust(self, jobs: Sequence[Passes]) -> None:
         """Shift a signed average only as far as lifts its smallest magnitude to eps."""
         if self._form.average != "signed":
             return
-        home = jobs[0].block.device
+        home = jobs[0].kinship.first.device
         minima = [
-            new_scale(self._form, c, arrays, arrays.gradient).abs().min().to(home)
-            for block, arrays, c in jobs
-            if block.size
+            new_scale(self._form, job.coefficients, arrays, arrays.gradient).abs().min().to(home)
+            for job in jobs
+            for arrays in job.gathered
+            if arrays.weights.numel()
         ]
         smallest = torch.stack(minima).min()
-        for block, _, c in {job.block.kinship: job for job in jobs}.values():
-            low = smallest.item() if scalars.on_host(home) else smallest.to(block.device)
-            c["eps"] = scalars.positive_part(c["eps"] - low)
+        for job in jobs:
+            device = job.kinship.first.device
+            low = smallest.item() if scalars.on_host(home) else smallest.to(device)
+            job.coefficients["eps"] = scalars.positive_part(job.coefficients["eps"] - low)
 
 
 class DAN(_AveragedDiagonal):

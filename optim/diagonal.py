@@ -1,7 +1,7 @@
 """One step of any optimizer that has a diagonal preconditioner, or none."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,10 @@ from torch.optim.optimizer import ParamsT
 
 from . import scalars
 from .base import LossOptimizer
-from .blocks import Block, make_blocks
-from .compilation import worth_compiling
+from .blocks import Block, Kinship, by_kinship, make_blocks
 from .guard import check_step
 from .kernel import Coefficients, Form
-from .passes import Job, Passes
+from .passes import Passes, worth_compiling
 from .ranks import Distributed
 from .scalars import Scalar, as_tensor, positive_part, ratio, select
 from .step_sizes import GroupSums, Move, decoupled_moves
@@ -67,12 +66,14 @@ class DiagonalOptimizer(LossOptimizer):
         """Return this step's curvature samples, if any. May take parameters out of `active`."""
         return None
 
-    def _adjust(self, jobs: Sequence[Job]) -> None:
+    def _adjust(self, jobs: Sequence[Passes]) -> None:
         """Change the coefficients in the light of all blocks, before the first pass."""
 
     def _reset_transients(self) -> None:
         super()._reset_transients()
         self._blocks: list[Block] = []
+        self._kinships: list[Kinship] = []
+        self._weights = 0
         self._layout: Any = None
         self._proposed: dict[str, Scalar] = {}
         """Entries of `_progress` that `_moves` wants set if the step is taken."""
@@ -93,32 +94,33 @@ class DiagonalOptimizer(LossOptimizer):
             raise
 
     def _step(
-        self, loss: Scalar, blocks: list[Block], diagonals: Mapping[Tensor, Tensor] | None
+        self, loss: Scalar, kinships: list[Kinship], diagonals: Mapping[Tensor, Tensor] | None
     ) -> None:
-        if not blocks:
+        if not kinships:
             return
-        device = next((b.device for b in blocks if not scalars.on_host(b.device)), None)
-        home = device or blocks[0].device
-        widest = torch.float64 if any(b.dtype == torch.float64 for b in blocks) else torch.float32
+        firsts, blocks = [alike.first for alike in kinships], self._blocks
+        device = next((b.device for b in firsts if not scalars.on_host(b.device)), None)
+        home = device or firsts[0].device
+        widest = torch.float64 if any(b.dtype == torch.float64 for b in firsts) else torch.float32
 
-        def read(number: Tensor) -> Scalar:
-            return number.item() if device is None else as_tensor(number, widest, device)
+        def read(number: Scalar) -> Scalar:
+            return float(number) if device is None else as_tensor(number, widest, device)
 
         (loss,) = self._ranks.average([read(loss)], home)
         excess = positive_part(loss - self._lower_bound) if self._lower_bound > -math.inf else loss
         sampled = diagonals is not None or not self._form.curvature
-        shared: dict[Hashable, tuple[Block, Coefficients]] = {}
-        jobs = []
-        for block in blocks:
-            if block.kinship not in shared:
-                shared[block.kinship] = block, self._coefficients(block, excess, sampled)
-            jobs.append(Job(block, block.gather(diagonals), shared[block.kinship][1]))
+        jobs = [
+            Passes(
+                self._form,
+                alike,
+                self._coefficients(alike.first, excess, sampled),
+                diagonals,
+                compiled=self._compiles(alike.first.device),
+            )
+            for alike in kinships
+        ]
         self._adjust(jobs)
-        compiled = self._compile
-        if compiled is None:
-            compiled = worth_compiling(sum(b.size for b in blocks), self._progress["steps_taken"])
-        passes = Passes(self._form, jobs, compiled=compiled)
-        groups = self._measure(passes, read, home)
+        groups = self._measure(jobs, read, home)
         total = sum(group.slope + group.inner for group in groups)
         healthy: Scalar = True
         if device is None:
@@ -128,15 +130,20 @@ class DiagonalOptimizer(LossOptimizer):
                 loss, total, self._lower_bound, lambda: self._count(blocks, sampled, -1)
             )
         moves = self._moves(excess, groups)
-        for block, c in shared.values():
-            c |= self._move_coefficients(block, moves[block.group], healthy)
-        passes.move()
+        for job, block in zip(jobs, firsts, strict=True):
+            job.coefficients |= self._move_coefficients(block, moves[block.group], healthy)
+            job.move()
         self._count(blocks, sampled, 1)
         for name, value in self._proposed.items():
             self._progress[name] = select(healthy, value, self._progress[name])
         self._step_sizes = [move.size for move in moves]
         if self._form.step_size == "coordinate":
             self._step_sizes = [g.lr * ratio(g.inner, g.slope) for g in groups]
+
+    def _compiles(self, device: torch.device) -> bool:
+        if self._compile is not None:
+            return self._compile
+        return worth_compiling(device, self._weights, self._progress["steps_taken"])
 
     def _coefficients(self, block: Block, excess: Scalar, sampled: bool) -> Coefficients:
         group, counts = self.param_groups[block.group], block.states[0]
@@ -153,14 +160,16 @@ class DiagonalOptimizer(LossOptimizer):
         return c
 
     def _measure(
-        self, passes: Passes, read: Callable[[Tensor], Scalar], home: torch.device
+        self, jobs: Sequence[Passes], read: Callable[[Scalar], Scalar], home: torch.device
     ) -> list[GroupSums]:
         sums: list[Scalar] = [0.0] * (2 * len(self.param_groups))
-        for block, piece in passes.measure():
-            for index, value in enumerate(piece, 2 * block.group):
-                # The mean over the ranks counts every shard 1 / shards times.
-                number = read(value) if block.shards == 1 else read(value) * block.shards
-                sums[index] = sums[index] + number
+        for job in jobs:
+            block = job.kinship.first
+            for part in job.measure():
+                for index, value in enumerate(part, 2 * block.group):
+                    # The mean over the ranks counts every shard 1 / shards times.
+                    number = read(value) if block.shards == 1 else read(value) * block.shards
+                    sums[index] = sums[index] + number
         totals = self._ranks.average(sums, home)
         return [
             GroupSums(float(group["lr"]), group["weight_decay"], *totals[2 * k : 2 * k + 2])
@@ -184,20 +193,23 @@ class DiagonalOptimizer(LossOptimizer):
                 state["step"] += steps
                 state["samples"] += steps * sampled
 
-    def _arrange(self, active: list[list[Tensor]]) -> list[Block]:
-        """Return the blocks of the parameters that have gradients, allocating state as needed."""
+    def _arrange(self, active: list[list[Tensor]]) -> list[Kinship]:
+        """Return, by kinship, the blocks of the parameters that have gradients. Allocates state."""
         kinds = [self._state_kinds(group) for group in self.param_groups]
         layout = [list(map(id, params)) for params in active], kinds
         if layout != self._layout or not all(b.is_current(self.state) for b in self._blocks):
-            self._blocks = []
+            earlier = {block.key: block for block in self._blocks}
+            self._blocks, self._kinships = [], []
             for index, params in enumerate(active):
                 for param in params:
                     self.state[param].setdefault("step", 0)
                     self.state[param].setdefault("samples", 0)
-                self._blocks += make_blocks(index, params, self.state, kinds[index])
+                self._blocks += make_blocks(index, params, self.state, kinds[index], earlier)
+            self._kinships = by_kinship(self._blocks)
+            self._weights = sum(block.size for block in self._blocks)
             self._release_idle_state(active)
             self._layout = layout
-        return self._blocks
+        return self._kinships
 
     def _release_idle_state(self, active: list[list[Tensor]]) -> None:
         """Copy out the state of parameters without a gradient, which would pin its old pack."""

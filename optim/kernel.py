@@ -9,11 +9,11 @@
 A is kept with its bias already corrected.
 
 A step makes two passes. `summands` changes nothing and gives the sums that the step size needs.
-`move` then writes weights and state. The same functions run eagerly and under `torch.compile`.
+`move` then writes weights and state. The same functions run eagerly and are compiled.
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,9 +47,13 @@ class Arrays(NamedTuple):
     scale: Tensor | None = None
     displacement: Tensor | None = None
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Arrays":
-        mapped: list[Any] = [array if array is None else function(array) for array in self]
-        return Arrays(*mapped)
+    @property
+    def dtypes(self) -> tuple[torch.dtype | None, ...]:
+        return tuple(None if array is None else array.dtype for array in self)
+
+
+Pass = Callable[[Form, Coefficients, Arrays], list[Tensor]]
+"""Elementwise work that may write to the arrays, and returns terms to be summed."""
 
 
 class Direction(NamedTuple):
@@ -90,6 +94,19 @@ def direction(form: Form, c: Coefficients, arrays: Arrays) -> Direction:
     return Direction(mean, scale, mean / divisor)
 
 
+def direction_to_measure(form: Form, c: Coefficients, arrays: Arrays) -> Direction | None:
+    return None if form.step_size == "constant" else direction(form, c, arrays)
+
+
+def first_pass(form: Form, c: Coefficients, arrays: Arrays) -> list[Tensor]:
+    return summands(form, c, arrays, direction_to_measure(form, c, arrays))
+
+
+def second_pass(form: Form, c: Coefficients, arrays: Arrays) -> list[Tensor]:
+    move(form, c, arrays, direction(form, c, arrays))
+    return []
+
+
 def summands(form: Form, c: Coefficients, arrays: Arrays, along: Direction | None) -> list[Tensor]:
     """Return the terms of the slope and, if the rule has one, of its further inner product.
 
@@ -107,7 +124,7 @@ def summands(form: Form, c: Coefficients, arrays: Arrays, along: Direction | Non
             assert other is not None
             terms.append(along.mean * other)
     if arrays.diagonal is not None:
-        terms[0] = terms[0] + 0 * arrays.diagonal.square()
+        terms[0] = terms[0] + 0 * (arrays.diagonal * arrays.diagonal)
     return terms
 
 

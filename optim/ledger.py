@@ -52,6 +52,10 @@ class Ledger:
         self.curvature: Any = None
         self.incomplete = False
         """Whether a backward pass that the ledger did not see has added to the gradients."""
+        self.spent: GradientMark | None = None
+        """The gradients as the last step, or the optimizer's `zero_grad`, left them."""
+        self.clearings = 0
+        """How often the optimizer's `zero_grad` has run."""
         self._mark: GradientMark | None = None
         self._watch: Any = None
 
@@ -69,7 +73,7 @@ class Ledger:
 
     def add(self, loss: Tensor, params: Iterator[Tensor]) -> None:
         """Enter the loss of the backward pass that has just ended."""
-        self.loss = loss if self.loss is None else self.loss + loss
+        self.loss = loss.clone() if self.loss is None else self.loss + loss
         self._mark = GradientMark.of(params)
         if self._mark is not None:
             ledger = weakref.ref(self)
@@ -88,7 +92,7 @@ class Ledger:
 
 
 def plain_loss(loss: Any) -> Tensor:
-    """Return a copy of the loss as a 0-D tensor of at least single precision, with no graph."""
+    """Return the loss as a 0-D tensor of at least single precision, with no graph."""
     if not isinstance(loss, Tensor):
         return torch.tensor(float(loss), dtype=torch.float64)
     if loss.numel() != 1 or loss.is_complex():
@@ -99,7 +103,9 @@ def plain_loss(loss: Any) -> Tensor:
     loss = loss.detach()
     if is_sharded(loss):
         loss = loss.full_tensor()
-    return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32), copy=True)
+    if loss.ndim:
+        loss = loss.reshape(())
+    return loss if loss.dtype in (torch.float32, torch.float64) else loss.float()
 
 
 def calling_scaler() -> torch.amp.GradScaler | None:

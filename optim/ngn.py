@@ -4,7 +4,7 @@ With loss f, gradient g and c = lr, the NGN step size is G(c, q) = 2 c f / (2 f 
 where the loss is large and the gradient small, and never more than twice Polyak's f / q.
 
 Every optimizer here takes `lower_bound`, a number that no batch's loss falls below, and uses
-f - lower_bound for f. `compile` forces or forbids `torch.compile` for the update, which by default
+f - lower_bound for f. `compile` forces or forbids compiling the update, which by default
 starts once the job is large enough to repay it. For `distributed`, see `LossOptimizer`.
 """
 

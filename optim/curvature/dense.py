@@ -78,6 +78,7 @@ class DenseEstimate:
     """A running sum of Hessians over micro-batches."""
 
     def __init__(self) -> None:
+        self.batches = 0
         self.matrix: Tensor | Scalar = 0.0
 
     def add(self, graph: GradientGraph, params: Sequence[Tensor]) -> Tensor:

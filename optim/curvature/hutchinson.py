@@ -37,6 +37,7 @@ class DiagonalEstimate:
     """A running sum of estimates, over probes and micro-batches, in at least single precision."""
 
     def __init__(self) -> None:
+        self.batches = 0
         self._sums: dict[Tensor, Tensor] = {}
 
     def add(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import check_count
-from ..base import RIGHT_CALL, Loss, LossOptimizer
+from ..base import IN_FRAMEWORKS, RIGHT_CALL, Loss, LossOptimizer
 from ..ranks import refuse_sharded
 from .graph import GradientGraph, buffers_restored, twice_differentiable
 
@@ -40,7 +40,7 @@ class Probing(LossOptimizer):
         with torch.enable_grad(), twice_differentiable(), buffers_restored():
             value = loss if isinstance(loss, Tensor) else loss()
             self._add_to(self._separate, GradientGraph(value, shortcuts=self._shortcuts))
-        self._separate_batches += 1
+        self._separate.batches += 1
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         return twice_differentiable() if self._backward_probes else super().forward_context()
@@ -63,7 +63,7 @@ class Probing(LossOptimizer):
 
     @property
     def _backward_probes(self) -> bool:
-        return self.probe_due and not self._separate_batches
+        return self.probe_due and not self._separate.batches
 
     def _trainable(self) -> list[Tensor]:
         params = [param for param in self._parameters() if param.requires_grad]
@@ -73,11 +73,11 @@ class Probing(LossOptimizer):
 
     def _reset_transients(self) -> None:
         super()._reset_transients()
-        self._separate, self._separate_batches = self._new_estimate(), 0
+        self._separate = self._new_estimate()
 
     def _end_step(self) -> None:
         super()._end_step()
-        self._separate, self._separate_batches = self._new_estimate(), 0
+        self._separate = self._new_estimate()
 
     def _differentiate(self, loss: Tensor) -> None:
         if not self._backward_probes:
@@ -90,12 +90,13 @@ class Probing(LossOptimizer):
 
     def _due_estimate(self) -> Any:
         """Return this step's curvature on this process. Call once."""
-        if self._separate_batches:
-            self._separate.divide(self._separate_batches)
+        if self._separate.batches:
+            self._separate.divide(self._separate.batches)
             return self._separate
         if self._ledger.curvature is None:
             raise RuntimeError(
                 f"{type(self).__name__} needs the loss's graph for its curvature, and "
-                f"`loss.backward()` frees that. Write, in a closure too,\n{RIGHT_CALL}"
+                f"`loss.backward()` frees that. Write, in a closure too,\n{RIGHT_CALL}\n"
+                + IN_FRAMEWORKS
             )
         return self._ledger.curvature

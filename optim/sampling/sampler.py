@@ -1,5 +1,6 @@
 """A batch sampler whose batches grow."""
 
+import logging
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,8 @@ from ..arguments import check_count
 from ..ranks import Distributed, Ranks
 from ..seeding import generator_at
 from .growth import BatchGrowth, NoiseEstimate, batch_size
+
+logger = logging.getLogger(__name__)
 
 _NO_NOISE: Any = object()
 
@@ -53,14 +56,14 @@ class GrowingBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         """Yield the rest of the current pass, from the first batch that has not been used."""
-        if not self._is_stepped and self._fetched:
-            if self._growth.needs_noise:
-                raise RuntimeError(
-                    "The norm test has had no measurements. Call `sampler.step(noise.estimate())` "
-                    "after each batch."
-                )
+        if not self._counts_steps:
             self._used_samples, self._used_batches = self._position()
             self._fetched.clear()
+        elif not self._is_stepped and sum(self._fetched) == self._samples:
+            logger.warning(
+                "The norm test has had no measurements in a whole pass, which now starts again. "
+                "Call `sampler.step(noise.estimate())` after each batch."
+            )
         start, number, total = self._used_samples, self._used_batches, self._samples
         order, end = None, None
         if total is not None:
@@ -86,6 +89,11 @@ class GrowingBatchSampler(Sampler[list[int]]):
                 raise TypeError("The norm test needs `sampler.step(noise.estimate())`.")
             share, *sums = self._ranks.average_floats([1.0, *noise] if noise else [0.0] * 3)
             noise = NoiseEstimate(*(value / share for value in sums)) if share else None
+            if noise is None and not self._is_stepped and self._fetched[0] != self._samples:
+                logger.warning(
+                    "The batch cannot grow without a noise estimate: accumulate it from two or "
+                    "more micro-batches."
+                )
             self.batch_size = batch_size(
                 self._growth, self._used_batches + 1, self.batch_size, self._samples, noise
             )
@@ -102,7 +110,7 @@ class GrowingBatchSampler(Sampler[list[int]]):
             "batch_size": self.batch_size,
             "used_samples": used_samples,
             "used_batches": used_batches,
-            "fetched": list(self._fetched) if self._is_stepped else [],
+            "fetched": list(self._fetched) if self._counts_steps else [],
             "is_stepped": self._is_stepped,
         }
 
@@ -117,9 +125,13 @@ class GrowingBatchSampler(Sampler[list[int]]):
         self.batch_size, self._is_stepped = state["batch_size"], state["is_stepped"]
         self._fetched = deque(state["fetched"])
 
+    @property
+    def _counts_steps(self) -> bool:
+        return self._is_stepped or self._growth.needs_noise
+
     def _position(self) -> tuple[int, int]:
         """Return the samples and batches used; in a loop without `step`, those fetched."""
-        if self._is_stepped:
+        if self._counts_steps:
             return self._used_samples, self._used_batches
         return self._used_samples + sum(self._fetched), self._used_batches + len(self._fetched)
 

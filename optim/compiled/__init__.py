@@ -1,0 +1,1 @@
+"""Turns the passes of `kernel` into fused loops: C on the CPU, `torch.compile` on accelerators."""
