@@ -45,7 +45,7 @@ class LossOptimizer(Optimizer):
         self._ranks = Ranks(distributed)
         self._reset_transients()
         super().__init__(params, defaults)
-        self._progress["steps_taken"] = 0
+        self._progress.update(rule=self._rule(), steps_taken=0)
         self._step_sizes: list[Scalar] = []
 
     def backward(self, loss: Loss) -> Tensor:
@@ -140,12 +140,11 @@ class LossOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of the state, at its own precision; torch would cast it to the weights'."""
-        saved_groups = state_dict["param_groups"]
-        expected = (self.defaults.keys() - {"differentiable"}) | {"steps_taken"}
-        if missing := expected - saved_groups[0].keys():
+        saver = state_dict["param_groups"][0].get("rule", "another library's optimizer")
+        if saver != self._rule():
             raise ValueError(
-                f"This state is not from {type(self).__name__}: it lacks {sorted(missing)}. Build "
-                "the optimizer that saved it, or load the model's weights alone."
+                f"This state is not from {self._rule()}, but from {saver}. Build the optimizer "
+                "that saved it, or load the model's weights alone."
             )
         loaded: dict[str, Any] = {}
 
@@ -183,6 +182,11 @@ class LossOptimizer(Optimizer):
     @property
     def _progress(self) -> dict[str, Any]:
         return self.param_groups[0]
+
+    def _rule(self) -> str:
+        """Return a name that tells apart optimizers whose state means different things."""
+        package = __name__.rpartition(".")[0]
+        return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith(package))
 
     def _parameters(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])

@@ -69,6 +69,10 @@ class DiagonalOptimizer(LossOptimizer):
     def _adjust(self, jobs: Sequence[Passes]) -> None:
         """Change the coefficients in the light of all blocks, before the first pass."""
 
+    def _rule(self) -> str:
+        average = self._form.average
+        return super()._rule() + (f" ({average} average)" if average else "")
+
     def _reset_transients(self) -> None:
         super()._reset_transients()
         self._blocks: list[Block] = []

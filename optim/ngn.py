@@ -75,6 +75,9 @@ class NGNM(_NGNRule):
 
     _settings = (*DiagonalOptimizer._settings, "_version")
 
+    def _rule(self) -> str:
+        return f"{super()._rule()} (version {self._version})"
+
     def _momentum(self, group: Group) -> float | None:
         return group["momentum"] if self._version == 1 else None
 
