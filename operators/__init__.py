@@ -2,6 +2,14 @@
 
 from dinokit.operators.building import build_operator, reduce_samples
 from dinokit.operators.evaluation import Evaluation, evaluate
+from dinokit.operators.export import export_operator
+from dinokit.operators.inference.bridge import TorchModel
+from dinokit.operators.inference.gauss_newton import ConvergenceError
+from dinokit.operators.inference.inversion import Inversion, infer
+from dinokit.operators.inference.posterior import Posterior
+from dinokit.operators.inference.prediction import Prediction, predict
+from dinokit.operators.inference.propagation import OutputStatistics, propagate
+from dinokit.operators.inference.settings import InferenceSettings, PropagationSettings
 from dinokit.operators.losses import Samples, derivative_informed_loss, random_directions
 from dinokit.operators.operator import Operator
 from dinokit.operators.settings import TrainingSettings
@@ -11,16 +19,28 @@ from dinokit.operators.training.loop import DivergedError
 from dinokit.operators.training.run import TrainingResult, train
 
 __all__ = [
+    "ConvergenceError",
     "DivergedError",
     "Evaluation",
+    "InferenceSettings",
+    "Inversion",
     "Operator",
+    "OutputStatistics",
+    "Posterior",
+    "Prediction",
+    "PropagationSettings",
     "Samples",
+    "TorchModel",
     "TrainingResult",
     "TrainingSettings",
     "build_operator",
     "derivative_informed_loss",
     "evaluate",
+    "export_operator",
+    "infer",
     "load_operator",
+    "predict",
+    "propagate",
     "random_directions",
     "reduce_samples",
     "save_operator",

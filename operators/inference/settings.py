@@ -1,0 +1,41 @@
+"""The settings of an inversion and of a forward propagation."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dinokit.data.settings import Settings
+
+
+class InferenceSettings(Settings):
+    """Everything that steers an inversion. A value left at None is chosen by the method."""
+
+    method: Literal["map", "laplace", "mcmc"] = "laplace"
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    samples: int = Field(default=100, ge=0)
+    """How many whole fields to keep."""
+
+    map_tolerance: float | None = Field(default=None, gt=0)
+    """Stop at a Gauss-Newton step of so many posterior standard deviations."""
+    map_steps: int = Field(default=200, ge=1)
+    hessian_rank: int | None = Field(default=None, ge=1)
+    """The most directions in which the Laplace approximation departs from the prior."""
+
+    sampler: Literal["hmc", "pcn"] = "hmc"
+    chains: int | None = Field(default=None, ge=1)
+    draws: int | None = Field(default=None, ge=4)
+    """For each chain, after the warm-up."""
+    warmup: int | None = Field(default=None, ge=0)
+    subchain: int | None = Field(default=None, ge=1)
+    """The surrogate's steps for each true solve, in delayed acceptance."""
+
+
+class PropagationSettings(Settings):
+    """Everything that steers the propagation of the prior to the outputs."""
+
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    samples: int = Field(default=20_000, ge=2)
+    """Draws for the surrogate."""
+    solves: int = Field(default=200, ge=4)
+    """Draws for the true model, where there is one."""
+    quantiles: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.05, 0.5, 0.95)
