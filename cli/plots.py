@@ -112,8 +112,8 @@ def learning_figure(results: Mapping[str, TrainingResult]) -> Figure:
     figure, row = panels(len(keys))
     for axes, key in zip(row, keys, strict=True):
         for label, rows in histories.items():
-            points = [(line["epoch"], line[key]) for line in rows if line[key]]
-            axes.semilogy(*np.reshape(points, (-1, 2)).T, ".-", markersize=4, label=label)
+            points = np.array([(line["epoch"], line[key]) for line in rows if line[key]])
+            axes.semilogy(*points.reshape(-1, 2).T, ".-", markersize=4, label=label)
         axes.set(title=titles[key], xlabel="epoch")
         _finish(axes)
     return figure

@@ -1,4 +1,4 @@
-"""A problem of your own: dinokit generate examples/own_pde.py:problem --samples 100 --out runs/own"""
+"""A problem of your own: dinokit run examples/own_pde.py:problem --out runs/own"""
 
 import numpy as np
 from dolfinx import fem, mesh

@@ -52,7 +52,8 @@ def choose_network(
         return network
     if s.architecture and names_function(s.architecture):
         return load_function(s.architecture)[0]
-    return Architecture(kind=s.architecture, width=s.width, depth=s.depth, modes=s.modes)
+    sizes = s.model_dump(include={"width", "depth", "modes"})
+    return Architecture(**{"kind": s.architecture, **sizes})
 
 
 def reduce_samples(

@@ -93,7 +93,8 @@ class Equations:
         self._u.x.array[:], self._m.x.array[:] = u, m
 
     def _assemble_residual(self) -> np.ndarray:
-        return fem.assemble_vector(np.zeros_like(self._boundary), self._residual)
+        fem.assemble_vector(r := np.zeros_like(self._boundary), self._residual)
+        return r
 
     @cached_property
     def _cut(self) -> Submatrix:

@@ -65,7 +65,7 @@ def _settings_of(function: Callable[..., Any]) -> type[Settings]:
     for name, argument in inspect.signature(function, eval_str=True).parameters.items():
         if argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL):
             default = ... if argument.default is argument.empty else argument.default
-            guess = type(default) if type(default) in (bool, float, str) else Any
+            guess: Any = type(default) if type(default) in (bool, float, str) else Any
             guess = int | float if type(default) is int else guess
             typed = argument.annotation is not argument.empty
             fields[name] = (argument.annotation if typed else guess, default)

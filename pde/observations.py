@@ -144,8 +144,10 @@ def _locate(mesh: Any, points: np.ndarray) -> list[int]:
     for number, point in enumerate(points):
         near = np.sort(candidates.links(number))
         repeated = np.tile(point, (len(near), 1))
-        distances = geometry.squared_distance(mesh, dimension, near, repeated) if len(near) else []
-        if min(distances, default=np.inf) > tolerance**2:
+        distances = np.empty(0)
+        if len(near):
+            distances = geometry.squared_distance(mesh, dimension, near, repeated)
+        if distances.min(initial=np.inf) > tolerance**2:
             place = ", ".join(f"{x:.10g}" for x in point[: mesh.geometry.dim])
             raise InputError(
                 f"Sensor {number} (counting from 0) at ({place}) lies outside the mesh. "

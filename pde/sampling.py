@@ -22,8 +22,8 @@ class Extent(Settings):
     """Which samples to make."""
 
     samples: int = Field(ge=1, le=MAX_SAMPLES)
-    start: int = Field(0, ge=0, le=10**15)
-    seed: int = Field(0, ge=0)
+    start: int = Field(default=0, ge=0, le=10**15)
+    seed: int = Field(default=0, ge=0)
 
 
 class GenerationSettings(Settings):
@@ -33,13 +33,13 @@ class GenerationSettings(Settings):
     jacobian_dtype: Literal["float32", "float64"] = "float32"
     input_basis: Literal["active", "kle"] = "active"
     """For `jacobians="basis"`: the active subspace of a pilot run, or the prior's KLE."""
-    input_rank: int = Field(200, ge=1)
-    output_rank: int | None = Field(None, ge=1)
+    input_rank: int = Field(default=200, ge=1)
+    output_rank: int | None = Field(default=None, ge=1)
     """Take Jacobians in this many POD directions of a pilot run. For a field it defaults to 64."""
-    pilot_samples: int = Field(256, ge=2)
+    pilot_samples: int = Field(default=256, ge=2)
     parameters: str | None = None
     """A file whose row i is the parameter of sample i."""
-    max_failures: float = Field(0.1, ge=0, le=1)
+    max_failures: float = Field(default=0.1, ge=0, le=1)
     """The share of failed samples beyond which a run stops."""
 
 

@@ -55,7 +55,8 @@ class PlainFenicsx:
         snes.computeJacobian(self._newton.x, self._newton.A)
         snes.getKSP().matSolveTranspose(self._loads, self._adjoints)
         self._coupling.zeroEntries()
-        petsc.assemble_matrix(self._coupling, self._coupling_form).assemble()
+        petsc.assemble_matrix(self._coupling, self._coupling_form)  # type: ignore[arg-type]
+        self._coupling.assemble()
         product = self._coupling.transposeMatMult(self._adjoints)
         jacobian = -product.getDenseArray().T
         product.destroy()

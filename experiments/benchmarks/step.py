@@ -47,7 +47,7 @@ def run(*, quick: bool = False, device: str = "cpu") -> list[Row]:
     ]
 
 
-def plain_step(device: str, *, sketched: bool = False, quick: bool = False) -> Callable[[], None]:
+def plain_step(device: str, *, sketched: bool = False, quick: bool = False) -> Callable[[], object]:
     """Return a step of the paper's recipe, written with `torch.func` and fused Adam."""
     operator, samples = _problem(_paper(quick), device)
     mlp = copy.deepcopy(operator.reduced.network)
@@ -62,6 +62,7 @@ def plain_step(device: str, *, sketched: bool = False, quick: bool = False) -> C
 
     def step() -> None:
         x, q, target, *_ = samples.take(torch.randint(_SAMPLES, (32,), device=device))
+        assert target is not None
         if sketched:
             directions = random_directions(len(x), _DIRECTIONS, _OUTPUTS).to(device)
             y, pull_back, *_ = vjp(network, x)

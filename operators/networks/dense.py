@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+_ROOM = 16.0
+
 
 class MLP(nn.Module):
     """`depth` GELU layers of one width, with LeCun-normal weights."""
@@ -40,10 +42,11 @@ class MLP(nn.Module):
 
 
 class ResidualNetwork(nn.Module):
-    """`depth` gated blocks h <- h + W (silu(U h) * V h) between two linear layers.
+    """`depth` gated blocks h <- h + W (silu(U u) * V u) between two linear layers.
 
     The product lets one block form quadratic terms, which lead a smooth map's departure from its
-    linearization. The last layer starts at zero.
+    linearization. u = h / sqrt(1 + mean(h^2) / 16) is h while that is small, and keeps the blocks
+    from squaring each other's large values. The last layer starts at zero.
     """
 
     def __init__(self, inputs: int, outputs: int, *, width: int, depth: int) -> None:
@@ -52,6 +55,7 @@ class ResidualNetwork(nn.Module):
         self.up = nn.ModuleList(_layer(width, 2 * width, gain=0.5) for _ in range(depth))
         self.down = nn.ModuleList(_layer(width, width, gain=0.15) for _ in range(depth))
         self.last = _layer(width, outputs, gain=0.0)
+        self._room = _ROOM * width
 
     def forward(self, x: Tensor) -> Tensor:
         return self._run(x)[0]
@@ -60,20 +64,24 @@ class ResidualNetwork(nn.Module):
         """See `rows.value_and_rows`."""
         y, trace = self._run(x)
         rows = directions @ self.last.weight
-        for up, down, a, gate, value in reversed(trace):
+        for up, down, u, shrink, a, gate, value in reversed(trace):
             slope = torch.lerp(gate, torch.ones_like(gate[:1]), torch.sigmoid(a))
-            slopes = torch.stack([slope * value, gate], dim=1)
-            rows = rows + ((rows @ down)[:, :, None] * slopes[:, None]).flatten(2) @ up
+            slopes = torch.stack([slope * value, gate], dim=1) * shrink[:, None].to(a.dtype)
+            step = ((rows @ down)[:, :, None] * slopes[:, None]).flatten(2) @ up
+            u = u[:, None].to(step.dtype)
+            radial = (step * u).sum(dim=-1, keepdim=True)
+            rows = torch.addcmul(rows + step, radial, u, value=-1 / self._room)
         return y, rows @ self.first.weight
 
     def _run(self, x: Tensor) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
         h, trace = self.first(x).to(x.dtype), []  # The sum stays in full precision under autocast.
         for up, down in zip(self.up, self.down, strict=True):
-            a, value = up(h).chunk(2, dim=-1)
+            shrink = torch.rsqrt(1 + (h * h).sum(dim=-1, keepdim=True) / self._room)
+            a, value = up(u := h * shrink).chunk(2, dim=-1)
             gate = nn.functional.silu(a)
             h = h + down(gate * value)
-            trace.append((up.weight, down.weight, a, gate, value))
-        return self.last(h), trace
+            trace.append((up.weight, down.weight, u, shrink, a, gate, value))
+        return self.last(h), trace  # type: ignore[return-value]
 
 
 def _layer(inputs: int, outputs: int, *, gain: float) -> nn.Linear:

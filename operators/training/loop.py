@@ -53,7 +53,7 @@ class Loop:
         )
         self.history: list[Row] = []
         self._step = self._used = 0
-        self._seconds, self._first_loss = 0.0, None
+        self._seconds = self._first_loss = 0.0
         self._loss_sum = torch.zeros((), device=team.device)
 
     def state(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class Loop:
     def _healthy_loss(self) -> float:
         """Return this epoch's mean loss so far, or raise if it has blown up."""
         loss = float(self._loss_sum) / (self._used % self._count or self._count)
-        if not loss <= _BLOW_UP * max(self._first_loss or 0.0, 1.0):
+        if not loss <= _BLOW_UP * max(self._first_loss, 1.0):
             raise self._diverged(f"the loss went from {self._first_loss:.3g} to {loss:.3g}")
         return loss
 

@@ -48,8 +48,8 @@ def _catalogue() -> dict[str, Callable[..., Optimizer]]:
     ours = {k: v for k, v in exported.items() if isinstance(v, type) and issubclass(v, Optimizer)}
     del ours["lossoptimizer"]
     return ours | {
-        "soap": partial(SOAP, lr=6e-3, weight_decay=0.1),
-        "ngnsoap": partial(SOAP, lr=6e-3, weight_decay=0.1, ngn=True),
+        "soap": partial(SOAP, lr=8e-3, betas=(0.85, 0.95), weight_decay=0.3),
+        "ngnsoap": partial(SOAP, lr=8e-3, betas=(0.85, 0.95), weight_decay=0.3, ngn=True),
         "muon": partial(_Muon, lr=1e-2, weight_decay=0.1),
         "adam": partial(torch.optim.AdamW, lr=1e-3, weight_decay=0.0, fused=True),
         "sgd": partial(torch.optim.SGD, lr=1e-2),
@@ -58,10 +58,15 @@ def _catalogue() -> dict[str, Callable[..., Optimizer]]:
     }
 
 
+def optimizer_names() -> list[str]:
+    """Return the name of every optimizer that training can use."""
+    return sorted(_catalogue())
+
+
 def optimizer_name(name: str) -> str:
     """Return the plain form of a name such as NGN-MD, or raise if there is no such optimizer."""
     plain = re.sub(r"[-_ ]", "", name.lower()).replace("adamw", "adam")
-    if plain not in (known := _catalogue()):
+    if plain not in (known := optimizer_names()):
         raise unknown_name("optimizer", name, known)
     return plain
 

@@ -28,7 +28,7 @@ from dinokit.operators.split import signatures, split_dataset
 from dinokit.operators.storage import operator_from_tree, operator_tree
 from dinokit.operators.training.folder import RunFolder
 from dinokit.operators.training.loop import DivergedError, Loop, Row
-from dinokit.operators.training.optimizers import optimizer_name
+from dinokit.operators.training.optimizers import build_optimizer, optimizer_name
 from dinokit.operators.training.team import Team, joining
 
 
@@ -151,6 +151,7 @@ class _Run:
         self._progress("Fitting bases", 1, 1)
         operator.seen = signatures(self._data)
         operator.training_record = self._record | {"dataset": dict(self._data.header.settings)}
+        build_optimizer(list(operator.parameters()), self._settings, torch.float32)  # A trial.
         if folder is not None:
             folder.claim(self._record)
         return operator_tree(operator)

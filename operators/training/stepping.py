@@ -28,7 +28,7 @@ class Stepper:
         self, operator: Operator, samples: Samples, settings: TrainingSettings, team: Team
     ) -> None:
         self._model, self._settings, self._team = operator.reduced, settings, team
-        self._params = [p for p in self._model.parameters() if p.requires_grad]
+        self._params: list[Tensor] = [p for p in self._model.parameters() if p.requires_grad]
         device, built_in = team.device, operator.architecture
         is_dense = built_in is not None and built_in.kind != "fno"
         automatic = settings.precision == "auto" and is_dense and has_bfloat16(device)

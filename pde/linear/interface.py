@@ -1,12 +1,13 @@
 """What every linear solver offers."""
 
 from abc import ABC, abstractmethod
+from typing import TypeAlias
 from typing import Protocol
 
 import numpy as np
 from scipy import sparse
 
-Block = np.ndarray | sparse.csr_array
+Block: TypeAlias = np.ndarray | sparse.csr_array
 COLUMNS_AT_ONCE = 64
 
 

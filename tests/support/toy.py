@@ -9,6 +9,9 @@ from dinokit.data import Description, open_dataset
 from dinokit.data.header import Header, write_header
 from dinokit.data.shards import ShardWriter
 
+TRAINING = {"recipe": "fast", "width": 32, "depth": 2, "epochs": 60, "device": "cpu"}
+"""Settings that learn the toy well in a second or two."""
+
 
 class Toy:
     """q = 2 + s + bend sin(s)^2, where s are Gaussian averages of m around some sensors."""

@@ -1,0 +1,27 @@
+import json
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [
+        ("generate", "ratio to FEniCSx"),
+        ("scaling", "speed of 2 ranks over 1"),
+        ("step", "like for like"),
+        ("train", "sooner by"),
+        ("accuracy", "without Jacobians"),
+    ],
+)
+def test_a_benchmark_runs_at_its_quick_size(command, name, column):
+    rows = json.loads(command("benchmark", name, "--quick", "--json").succeeded().out)
+    values = [row[column] for row in rows if column in row]
+    assert values
+    assert min(values) > 0
+    assert all(row.get("Jacobians differ by", 0) < 1e-6 for row in rows)
+
+
+@pytest.mark.cuda
+def test_the_step_benchmark_runs_on_a_gpu(command):
+    printed = command("benchmark", "step", "--quick", "--device", "cuda", "--json").succeeded()
+    assert min(row["ms"] for row in json.loads(printed.out)) > 0

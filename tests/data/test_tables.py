@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from dinokit.data import InputError
+from dinokit.data.tables import read_table
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    file = tmp_path_factory.mktemp("tables") / "table.csv"
+
+    def read(text, columns=(), encoding="utf-8"):
+        file.write_bytes(text.encode(encoding))
+        return read_table(file, columns)
+
+    return read
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    table=arrays(
+        float,
+        st.tuples(st.integers(1, 6), st.integers(1, 4)),
+        elements=st.floats(allow_nan=False, allow_infinity=False),
+    ),
+    separator=st.sampled_from([",", ", ", ";", "\t", " ", "   ", "|"]),
+    ending=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    start=st.sampled_from(["", "\ufeff", "My sensors\n", "# made by hand, 2 May\n"]),
+)
+def test_any_table_comes_back_exactly(read, table, separator, ending, start):
+    text = start + ending.join(separator.join(map(repr, row)) for row in table.tolist())
+    assert np.array_equal(read(text), table)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x,y\n0.5,0.25\n1,2\n",
+        "Y;X\n0,25;0,5\n2;1\n",
+        'name,"x (m)","y (m)"\nA,0.5,0.25\n,,\nB,1,2\n',
+        "Sensors of run 7\n\nx\ty\n0.5\t0.25\n1\t2",
+        "# y x\n0.25 0.5\n2 1\n",
+        ",x,y\n0,0.5,0.25\n1,1,2\n",
+        "0.5,0.25,\n1,2,\n",
+    ],
+)
+def test_named_columns_as_people_write_them(read, text):
+    assert read(text, ("x", "y")).tolist() == [[0.5, 0.25], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no rows of numbers"),
+        ("1,2\n3\n4,5\n", "line 2"),
+        ("1,2\n3,4,5\n", "line 2"),
+        ("0.1,O.2\n3,4\n", "line 1: 'O.2'"),
+        ("1,2\nnan,4\n", "line 2: 'nan'"),
+        ("1,234;2\n", "decimal or a thousands comma"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_its_cause(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_utf_16_is_named(read):
+    with pytest.raises(InputError, match="UTF-8"):
+        read("1,2\n", encoding="utf-16")

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+import own_network
+from dinokit.operators import load_operator, train
+from dinokit.operators.training import stepping
+
+pytestmark = pytest.mark.cuda
+SMALL = {"width": 16, "depth": 2, "epochs": 2, "optimizer": "adam", "precision": "float32"}
+
+
+def assert_alike(first, second, m):
+    ours, theirs = (operator.cpu().value_and_jacobian(m) for operator in (first, second))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+@pytest.mark.parametrize("architecture", ["residual", "mlp", "deeponet", "fno"])
+def test_a_gpu_takes_the_steps_of_the_cpu(toy_data, architecture, graphs):
+    settings = SMALL | {"architecture": architecture, "cuda_graphs": graphs}
+    runs = (train(toy_data, device=device, **settings).operator for device in ("cuda", "cpu"))
+    assert_alike(*runs, toy_data.parameters[:8])
+
+
+def test_streamed_samples_train_as_resident_ones(toy_data, monkeypatch):
+    resident = train(toy_data, device="cuda", **SMALL).operator
+    monkeypatch.setattr(stepping, "_SHARE_OF_GPU_MEMORY", 0.0)
+    assert_alike(
+        train(toy_data, device="cuda", **SMALL).operator, resident, toy_data.parameters[:8]
+    )
+
+
+@pytest.mark.parametrize(
+    "choice", [{}, {"optimizer": "dan"}, {"optimizer": "ngnmd"}, {"network": own_network.build}]
+)
+def test_a_model_from_a_gpu_has_learnt_and_loads_on_the_cpu(toy_data, tmp_path, choice):
+    result = train(toy_data, tmp_path, device="cuda", epochs=10, width=16, **choice)
+    assert result.history[-1]["loss"] < result.history[0]["loss"]
+    loaded = load_operator(tmp_path, network=choice.get("network"))
+    assert_alike(loaded, result.operator, toy_data.parameters[:8])

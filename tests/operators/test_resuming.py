@@ -1,0 +1,80 @@
+import os
+import signal
+import sys
+
+import pytest
+import torch
+
+import own_network
+from dinokit.data.errors import StoppedError
+from dinokit.operators import load_operator, train
+from launch import DINOKIT, finish, run, start, wait_until
+
+SMALL = {"width": 8, "depth": 1, "epochs": 4, "batch_size": 7, "device": "cpu"}
+
+
+def words(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def timeless(history):
+    return [row | {"seconds": 0} for row in history]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {},
+        {"optimizer": "adam"},
+        {"optimizer": "muon"},
+        {"optimizer": "dan"},
+        {"optimizer": "ngnmd", "batch_growth": "norm-test"},
+        {"network": own_network.build},
+    ],
+    ids=["soap", "adam", "muon", "dan", "norm-test", "dropout"],
+)
+def test_a_run_stopped_twice_equals_an_unbroken_one(toy_data, tmp_path, choice):
+    for epoch in (0, 2):  # Within the first epoch, and at the end of the second.
+
+        def stop(stage, done, total, epoch=epoch):
+            if stage == "Training" and done >= epoch:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        with pytest.raises(StoppedError, match="same command again"):
+            train(toy_data, tmp_path, progress=stop, **SMALL | choice)
+    resumed, whole = (train(toy_data, out, **SMALL | choice) for out in (tmp_path, None))
+    weights = resumed.operator.state_dict(), whole.operator.state_dict()
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert timeless(resumed.history) == timeless(whole.history)
+
+
+def test_a_killed_command_resumes_to_the_same_model(toy_data, tmp_path, command):
+    settings = SMALL | {"epochs": 20, "checkpoint_seconds": 0}
+    process = start(*DINOKIT, "train", toy_data.path, "--out", tmp_path, *words(settings))
+    wait_until((tmp_path / "history.csv").exists, process)
+    process.kill()
+    finish(process)
+    assert not (tmp_path / "operator.safetensors").exists()
+    command("train", toy_data.path, "--out", tmp_path, *words(settings)).succeeded()
+    weights = load_operator(tmp_path), train(toy_data, **settings).operator
+    torch.testing.assert_close(*(op.state_dict() for op in weights), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"optimizer": "adam"},
+        {"optimizer": "dan", "batch_growth": "norm-test"},
+        {"epochs": 1, "batch_size": 21},
+    ],
+    ids=["adam", "dan", "soap"],
+)
+def test_two_ranks_equal_one_process(toy_data, tmp_path, choice):
+    settings = SMALL | {"precision": "float32", "directions": 2, "epochs": 2} | choice
+    launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    job = "-m", "dinokit.cli", "train", toy_data.path, "--out", tmp_path, *words(settings)
+    printed = run(*launcher, "--local-addr=127.0.0.1", *job).succeeded().out
+    assert printed.count("The worst samples") == 1
+    alone, m = train(toy_data, **settings).operator, toy_data.parameters[:20]
+    pair = load_operator(tmp_path).value_and_jacobian(m)
+    torch.testing.assert_close(pair, alone.value_and_jacobian(m), atol=2e-5, rtol=0)
