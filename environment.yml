@@ -17,6 +17,9 @@ dependencies:
   - scipy
   - pytorch>=2.11
   - safetensors
+  # Inference
+  - arviz-stats
+  - meshio
   # The command
   - typer
   - rich
@@ -25,6 +28,7 @@ dependencies:
   - threadpoolctl
   # Examples, benchmarks and tests
   - python-gmsh
+  - vtk-base
   - scikit-learn
   - lightning
   - transformers
@@ -38,5 +42,8 @@ dependencies:
   - pip:
       - momo-opt
       - pytorch-optimizer
-      # conda-forge's build needs another protobuf than PyTorch does.
+      # conda-forge's builds of these need another protobuf than PyTorch does.
+      - onnx
+      - onnxruntime
+      - onnxscript
       - tensorboard

@@ -6,7 +6,8 @@ import sys
 from dinokit.cli.processes import is_first_process
 
 _EXTRA_OF = {
-    "operators": ("torch",),
+    "operators": ("torch", "arviz_stats", "meshio"),
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "pde": ("mpi4py", "numba", "llvmlite", "sksparse"),
     "cli": (
         "typer",
@@ -51,7 +52,15 @@ def main() -> None:
 def _run() -> None:
     import typer
 
-    from dinokit.cli.commands import benchmark, datasets, info, pipeline, training
+    from dinokit.cli.commands import (
+        benchmark,
+        datasets,
+        inference,
+        info,
+        pipeline,
+        prediction,
+        training,
+    )
 
     app = typer.Typer(
         help="Learn fast, differentiable surrogates of PDEs from their values and Jacobians.",
@@ -65,6 +74,10 @@ def _run() -> None:
     app.command("import")(datasets.import_)
     app.command()(training.train)
     app.command()(training.evaluate)
+    app.command()(prediction.predict)
+    app.command()(inference.infer)
+    app.command()(inference.propagate)
+    app.command()(prediction.export)
     app.command()(info.info)
     app.command()(benchmark.benchmark)
     logging.basicConfig(format="%(message)s")

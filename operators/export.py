@@ -109,7 +109,10 @@ def _as_torch(program: torch.export.ExportedProgram) -> tuple[bytes, _Runner]:
 def _as_onnx(program: torch.export.ExportedProgram, jacobian: bool) -> tuple[bytes, _Runner]:
     import onnxruntime
 
-    names: dict[str, Any] = {"input_names": ["m"], "output_names": ["q", "jacobian"][: 1 + jacobian]}
+    names: dict[str, Any] = {
+        "input_names": ["m"],
+        "output_names": ["q", "jacobian"][: 1 + jacobian],
+    }
     model = torch.onnx.export(program, dynamic_shapes=({0: "batch"},), verbose=False, **names)
     assert model is not None
     content = model.model_proto.SerializeToString()
@@ -126,7 +129,10 @@ def _compare(operator: Operator, run: _Runner, jacobian: bool) -> None:
         m = torch.tensor(basis.decode(rng.standard_normal((count, basis.rank)))).float()
         expected = operator.value_and_jacobian(m) if jacobian else [operator(m)]
         for ours, theirs in zip(expected, map(torch.as_tensor, run(m)), strict=True):
-            if ours.shape != theirs.shape or not torch.dist(ours, theirs) <= _TOLERANCE * ours.norm():
+            if (
+                ours.shape != theirs.shape
+                or not torch.dist(ours, theirs) <= _TOLERANCE * ours.norm()
+            ):
                 raise ValueError("the exported file gives other numbers than the operator")
 
 

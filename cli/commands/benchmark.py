@@ -11,7 +11,10 @@ from typer import Argument, Option
 from dinokit.cli import options
 from dinokit.cli.display import say, show_rows
 
-_NAMES = ("generate", "scaling", "step", "train", "accuracy", "update", "curvature", "newton")
+_NAMES = (
+    *("generate", "scaling", "step", "train", "accuracy", "infer"),
+    *("update", "curvature", "newton"),
+)
 
 
 def benchmark(

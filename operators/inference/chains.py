@@ -113,7 +113,12 @@ class DelayedChains:
     _TARGET_ACCEPTANCE = 0.35
 
     def __init__(
-        self, inner: DirectChains, truth: TrueMisfit, at: Minimum, subchain: int, rng: np.random.Generator
+        self,
+        inner: DirectChains,
+        truth: TrueMisfit,
+        at: Minimum,
+        subchain: int,
+        rng: np.random.Generator,
     ) -> None:
         assert isinstance(inner.space, Subspace)
         self.space, self._subspace = truth.space, inner.space

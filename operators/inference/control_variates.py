@@ -45,7 +45,9 @@ def _quantiles(groups: list[np.ndarray], signs: list[int], levels: np.ndarray) -
     F need not rise everywhere. The length of {F < level} inverts its rising rearrangement.
     """
     values = np.ascontiguousarray(np.vstack(groups).T)
-    weights = np.concatenate([np.full(len(g), s / len(g)) for g, s in zip(groups, signs, strict=True)])
+    weights = np.concatenate(
+        [np.full(len(g), s / len(g)) for g, s in zip(groups, signs, strict=True)]
+    )
     order = np.argsort(values, axis=1)
     values, below = np.take_along_axis(values, order, axis=1), weights[order].cumsum(axis=1)[:, :-1]
     gaps = np.diff(values, axis=1)

@@ -24,7 +24,9 @@ def solve_hessian(a: Any, gradient: np.ndarray) -> np.ndarray:
     """Return (I + A^T A)^-1 gradient."""
     if not isinstance(a, np.ndarray):
         shape = (len(gradient),) * 2
-        hessian = scipy.sparse.linalg.LinearOperator(shape, lambda v: v + a.T @ (a @ v), dtype=float)
+        hessian = scipy.sparse.linalg.LinearOperator(
+            shape, lambda v: v + a.T @ (a @ v), dtype=float
+        )
         return scipy.sparse.linalg.cg(hessian, gradient, rtol=1e-6)[0]
     if np.vdot(a, a) > 1e9:  # A product of A with itself would lose the identity to rounding.
         values, directions = _whole_spectrum(a)

@@ -78,6 +78,7 @@ class Inversion:
         `noise` is one number or one per output. `settings` are those of `InferenceSettings`.
         """
         s, start = InferenceSettings(**settings), time.perf_counter()
+        s.require_used()
         data = checked_observations(_as_array(observations), self._models.output_size)
         sigma = checked_noise(_as_array(noise), len(data))
         rng = np.random.default_rng(s.seed)
@@ -161,7 +162,9 @@ class Inversion:
     def _doubts(self, at: Minimum, m: np.ndarray, size: int, summary: dict[str, Any]) -> list[str]:
         doubts = []
         # For a linear model, twice the smallest cost is chi-squared with one degree per output.
-        if (cost := at.residual @ at.residual + at.x @ at.x) > scipy.special.chdtri(size, _IMPLAUSIBLE):
+        if (cost := at.residual @ at.residual + at.x @ at.x) > scipy.special.chdtri(
+            size, _IMPLAUSIBLE
+        ):
             doubts.append(
                 f"The observations do not fit the model and its prior: chi-squared is {cost:.3g} "
                 f"for {size} values. Check their order and units, and that the noise is neither "

@@ -11,7 +11,7 @@ from torch import Tensor
 from dinokit.operators.inference.curvature import Spectrum
 from dinokit.operators.inference.misfit import Misfit
 
-_MOST_LEAPS = 24
+_MOST_LEAPS = 48
 
 
 class State(NamedTuple):
@@ -101,8 +101,11 @@ class HMC(Kernel):
         self._eigenvalues, self._directions = map(self.tensor, spectrum)
 
     def fit_leaps(self, size: float) -> None:
-        """Take as many leaps of this size as make a quarter turn."""
-        self.leaps = min(_MOST_LEAPS, math.ceil(1 / size - 0.2))
+        """Set the most leaps of a step: one quarter turn for a Gaussian, and up to four of them.
+
+        Where leaps must be small the posterior is bent, and longer than its Hessian says.
+        """
+        self.leaps = min(_MOST_LEAPS, round(4 / size - 3))
 
     def _propose(self, state: State, sizes: np.ndarray) -> tuple[State, Tensor]:
         # Sizes vary, so that a chain gets out of a place that is narrower than most.
@@ -112,7 +115,7 @@ class HMC(Kernel):
         velocity = self._power(self.tensor(self._rng.standard_normal(state.x.shape)), -0.5)
         before, failed = self._energy(state, velocity), torch.zeros_like(state.misfit)
         force = self._force(state)
-        for _ in range(self.leaps):
+        for _ in range(1 + self._rng.integers(self.leaps)):
             offset, velocity = state.x - self._centre, velocity + angle / 2 * force
             state = self.state(self._centre + cosine * offset + sine * velocity)
             force = self._force(state)

@@ -23,14 +23,15 @@ class _Lengths(NamedTuple):
 
 
 _DEFAULTS = {
-    ("surrogate", "hmc"): _Lengths(32, 60, 200),
-    ("surrogate", "pcn"): _Lengths(32, 2000, 10_000),
-    ("true", "hmc"): _Lengths(4, 60, 200),
+    ("surrogate", "hmc"): _Lengths(16, 100, 1000),
+    ("surrogate", "pcn"): _Lengths(32, 4000, 40_000),
+    ("true", "hmc"): _Lengths(4, 60, 400),
     ("true", "pcn"): _Lengths(4, 1000, 5000),
     ("delayed", "hmc"): _Lengths(8, 20, 200),
     ("delayed", "pcn"): _Lengths(8, 20, 200),
 }
-_SUBCHAINS = {"hmc": 2, "pcn": 200}
+_SUBCHAINS = {"hmc": 12, "pcn": 300}
+_PROPOSAL_WARMUP = {"hmc": 60, "pcn": 1000}
 _PILOT_SOLVES = 16
 
 
@@ -74,7 +75,7 @@ def _proposing_chains(
     rng: np.random.Generator,
     progress: Progress,
 ) -> DirectChains:
-    """Return tuned chains on the corrected surrogate, whose subspace also has the true gradients."""
+    """Return tuned chains on the corrected surrogate, with the true gradients in its subspace."""
     rows = at.sensitivity if isinstance(at.sensitivity, np.ndarray) else None
     surrogate = Surrogate(operator, truth.space.prior, also=rows)
     rough, space = SurrogateMisfit(surrogate, truth.observations, truth.noise), surrogate.space
@@ -85,7 +86,7 @@ def _proposing_chains(
         assert local is not None
         start = Minimum(centre, local.residual, local.sensitivity(), 0)
         chains = DirectChains(misfit, start, sampler, count, rng)
-        warm_up(chains, _DEFAULTS["surrogate", sampler].warmup // 2, progress, stage)
+        warm_up(chains, _PROPOSAL_WARMUP[sampler], progress, stage)
         return chains
 
     x = tuned(correction.at_centre(), "hmc", _PILOT_SOLVES, "Exploring").position()[0]

@@ -69,9 +69,7 @@ class Models:
             self.prior = self.prior or gaussian_prior(correct, about)
         self.has_operators_prior = self.prior is None
         self.prior = self.prior or gaussian_prior(model, self.description)
-        nodes = self.description.parameter_coordinates
-        size = None if nodes is None else len(nodes)
-        size = size if self.operator is None else len(self.operator.input_mean)
+        size = self.parameter_size
         if self.prior is not None and size not in (None, len(self.prior.mean)):
             raise InputError(
                 f"The prior has {len(self.prior.mean)} entries, and the model takes {size}. "
@@ -84,6 +82,14 @@ class Models:
         if self.operator is None:
             return "true"
         return "surrogate" if self.truth is None else "true, helped by the surrogate"
+
+    @property
+    def parameter_size(self) -> int | None:
+        """dM, where it is known."""
+        if self.operator is not None:
+            return len(self.operator.input_mean)
+        nodes = self.description.parameter_coordinates
+        return None if nodes is None else len(nodes)
 
     @property
     def output_size(self) -> int | None:

@@ -79,7 +79,9 @@ def draw(
         progress("Sampling", number + 1, draws)
     seconds, mean = time.perf_counter() - start, total / (draws * count)
     traces = dict(zip(["misfit", *probes], np.transpose(rows, (2, 1, 0)), strict=True))
-    fields = space.complete(np.vstack(kept), rng) if samples else np.empty((0, len(space.prior.mean)))
+    fields = (
+        space.complete(np.vstack(kept), rng) if samples else np.empty((0, len(space.prior.mean)))
+    )
     return Draws(
         space.parameters(mean),
         space.variance(mean, second_moment / (draws * count)),

@@ -4,7 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from dinokit.data import InputError
 from dinokit.data.settings import Settings
+
+_OF_CHAINS = {"sampler", "chains", "draws", "warmup", "subchain"}
 
 
 class InferenceSettings(Settings):
@@ -28,6 +31,15 @@ class InferenceSettings(Settings):
     warmup: int | None = Field(default=None, ge=0)
     subchain: int | None = Field(default=None, ge=1)
     """The surrogate's steps for each true solve, in delayed acceptance."""
+
+    def require_used(self) -> None:
+        """Raise if the chains were set up for a method that has none."""
+        given = self.model_dump(include=_OF_CHAINS, exclude_defaults=True)
+        if given and self.method != "mcmc":
+            raise InputError(
+                f"The setting {next(iter(given))!r} is for the method mcmc, and the method is "
+                f"{self.method}. Change the method, or leave the setting out."
+            )
 
 
 class PropagationSettings(Settings):

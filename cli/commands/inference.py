@@ -1,0 +1,156 @@
+"""`dinokit infer` and `propagate`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from dinokit.cli import models, options
+from dinokit.cli.display import progress_display, say, show_record
+
+
+def infer(
+    model: models.ModelOrProblem,
+    observations: Annotated[
+        Path,
+        Option(metavar="FILE", help="One value per sensor: a column, a row or a table."),
+    ],
+    noise: Annotated[
+        str,
+        Option(
+            metavar="SIGMA",
+            help="The noise's standard deviation: a number, or a list or file with one per sensor.",
+        ),
+    ],
+    out: options.Out,
+    method: Annotated[
+        str | None, Option(help="map, laplace or mcmc.", show_default="laplace")
+    ] = None,
+    correct: models.Correct = None,
+    sampler: Annotated[
+        str | None, Option(help="hmc, which the Hessian informs, or pcn.", show_default="hmc")
+    ] = None,
+    chains: Annotated[int | None, Option(help="How many chains to run at once.")] = None,
+    draws: Annotated[int | None, Option(help="The length of each chain.")] = None,
+    samples: Annotated[
+        int | None, Option(help="How many posterior fields to keep.", show_default="100")
+    ] = None,
+    column: Annotated[
+        str | None, Option(help="The column or array of FILE that has the observations.")
+    ] = None,
+    prior: models.Prior = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    network: options.Network = None,
+    set_: options.Set = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the parameter that explains observations, and its uncertainty."""
+    from dinokit.cli.inference_files import POSTERIOR, write_posterior
+    from dinokit.data.files import require_own_folder
+    from dinokit.data.observations import read_observations
+    from dinokit.operators import InferenceSettings, Inversion
+    from dinokit.operators.inference.physics import Models
+
+    flags = {"method": method, "sampler": sampler, "chains": chains, "draws": draws}
+    given = options.read_settings(config, set_, samples=samples, seed=seed, **flags)
+    own, rest = InferenceSettings.split(given)
+    settings = InferenceSettings(**own)
+    settings.require_used()
+    require_own_folder(out, POSTERIOR, "posterior")
+    first, truth = models.load_models(
+        model, correct, rest, InferenceSettings.model_fields, device=device, network=network
+    )
+    about = Models(first, truth, None)
+    sensors = about.description.output_coordinates
+    data = read_observations(observations, about.output_size, sensors=sensors, column=column)
+    sigma = _read_noise(noise, observations, len(data), sensors)
+    inversion = Inversion(first, correct=truth, prior=models.load_prior(prior, about))
+    _require_writable(out)
+    with progress_display() as progress:
+        posterior = inversion.solve(data, sigma, progress=progress, **own)
+    write_posterior(out, posterior)
+    show_record(posterior.summary, as_json=as_json)
+    if not as_json:
+        say(f"The posterior is in {out / POSTERIOR}, with plots in {out / 'plots'}.")
+
+
+def propagate(
+    model: models.ModelOrProblem,
+    out: options.Out,
+    correct: models.Correct = None,
+    samples: Annotated[
+        int | None, Option(help="Draws for the operator.", show_default="20000")
+    ] = None,
+    solves: Annotated[
+        int | None, Option(help="Draws for the true problem.", show_default="200")
+    ] = None,
+    quantile: Annotated[
+        list[float] | None,
+        Option(help="A level between 0 and 1. May be repeated.", show_default="0.05, 0.5, 0.95"),
+    ] = None,
+    prior: models.Prior = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    network: options.Network = None,
+    set_: options.Set = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> None:
+    """Estimate the means, variances and quantiles of the outputs under the prior."""
+    from dinokit import operators
+    from dinokit.cli.inference_files import STATISTICS, write_statistics
+    from dinokit.data import InputError
+    from dinokit.data.files import require_own_folder
+    from dinokit.operators.inference.physics import Models
+
+    flags = {"samples": samples, "solves": solves, "quantiles": quantile or None, "seed": seed}
+    kind = operators.PropagationSettings
+    own, rest = kind.split(options.read_settings(config, set_, **flags))
+    kind(**own)
+    require_own_folder(out, STATISTICS, "propagation")
+    first, truth = models.load_models(
+        model, correct, rest, kind.model_fields, device=device, network=network
+    )
+    about = Models(first, truth, None)
+    if "solves" in own and about.truth is None:
+        raise InputError("--solves counts true solves. Name the problem with --correct.")
+    chosen = models.load_prior(prior, about)
+    _require_writable(out)
+    with progress_display() as progress:
+        found = operators.propagate(first, correct=truth, prior=chosen, progress=progress, **own)
+    write_statistics(out, found)
+    show_record(found.summary, as_json=as_json)
+    if not as_json:
+        say(f"The statistics are in {out / STATISTICS}, with a plot in {out / 'plots'}.")
+
+
+def _read_noise(text: str, observations: Path, size: int, sensors: Any) -> Any:
+    from dinokit.data import InputError
+    from dinokit.data.observations import checked_noise, read_noise
+
+    try:
+        numbers = [float(word) for word in re.split(r"[,;\s]+", text.strip("[] "))]
+    except ValueError:
+        if not (path := Path(text)).is_file():
+            raise InputError(
+                f"--noise {text} is neither a number nor a file. Give the standard deviation in "
+                "the observations' units, such as 0.01."
+            ) from None
+        return read_noise(
+            path, size, sensors=sensors, beside_observations=path.samefile(observations)
+        )
+    return checked_noise(numbers, size)
+
+
+def _require_writable(out: Path) -> None:
+    """Fail now, and not after a long run."""
+    import errno
+    import os
+
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        code = errno.EACCES if nearest.is_dir() else errno.ENOTDIR
+        raise OSError(code, os.strerror(code), str(out))

@@ -1,0 +1,105 @@
+"""`dinokit predict` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dinokit.cli import models, options
+from dinokit.cli.display import progress_display, say
+
+_Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it is a file.")]
+
+
+def predict(
+    model: models.ModelOrProblem,
+    parameters: Annotated[
+        Path, Argument(help="A .npy, .npz, HDF5 or CSV file with a row per sample, or a dataset.")
+    ],
+    out: Annotated[Path, Option(help="A folder, or one .h5, .npz, .npy or .csv file.")],
+    jacobians: Annotated[bool, Option("--jacobians", help="Also write the Jacobians.")] = False,
+    fields: Annotated[
+        bool | None,
+        Option(help="Write ParaView files to the folder.", show_default="if outputs are a field"),
+    ] = None,
+    array: Annotated[str | None, Option(help="The array of PARAMETERS to read.")] = None,
+    overwrite: _Overwrite = False,
+    device: options.Device = None,
+    network: options.Network = None,
+    set_: options.Set = None,
+) -> None:
+    """Compute outputs, and flag parameters that are far from the training data."""
+    from dinokit.cli.prediction_files import FILE_SUFFIXES, PREDICTIONS, write_predictions
+    from dinokit.data.files import require_own_folder
+    from dinokit.data.parameters import open_parameter_rows
+    from dinokit.operators.inference.physics import Models
+
+    if out.suffix.lower() in FILE_SUFFIXES:
+        _require_new(out, overwrite, parameters)
+    else:
+        require_own_folder(out, PREDICTIONS, "prediction")
+    settings = options.read_settings(None, set_)
+    function = models.load_models(model, None, settings, (), device=device, network=network)[0]
+    about = Models(function, None, None)
+    nodes = about.description.parameter_coordinates
+    with (
+        open_parameter_rows(parameters, about.parameter_size, nodes=nodes, array=array) as rows,
+        progress_display() as progress,
+    ):
+        write_predictions(
+            out, function, rows, jacobians=jacobians, fields=fields, progress=progress
+        )
+    say(f"{out} holds the outputs{' and Jacobians' * jacobians} of {len(rows)} parameter(s).")
+
+
+def export(
+    model: options.Model,
+    out: Annotated[Path, Option(help="A folder, or one .pt2 or .onnx file.")],
+    format_: Annotated[
+        str | None, Option("--format", help="torch or onnx.", show_default="both, for a folder")
+    ] = None,
+    jacobian: Annotated[bool, Option(help="Give the Jacobian as a second result.")] = True,
+    overwrite: _Overwrite = False,
+    network: options.Network = None,
+) -> None:
+    """Write the value and Jacobian as a torch.export program and as ONNX."""
+    from dinokit.data import InputError
+    from dinokit.data.files import require_own_folder, write_atomically
+    from dinokit.data.results import write_columns
+    from dinokit.data.settings import unknown_name
+    from dinokit.operators.export import SUFFIXES, exported_bytes
+
+    if format_ is not None and format_ not in SUFFIXES:
+        raise unknown_name("format", format_, SUFFIXES)
+    suffixes = [suffix for name, suffix in SUFFIXES.items() if format_ in (None, name)]
+    if is_file := out.suffix.lower() in SUFFIXES.values():
+        if out.suffix.lower() not in suffixes:
+            raise InputError(f"A file of the format {format_} must end in {suffixes[0]}.")
+        _require_new(out, overwrite, model)
+        files = [out]
+    else:
+        names = [f"operator{suffix}" for suffix in SUFFIXES.values()]
+        require_own_folder(out, next((n for n in names if (out / n).exists()), names[0]), "export")
+        files = [out / f"operator{suffix}" for suffix in suffixes]
+    operator = options.read_operator(model, "cpu", network)
+    contents = [exported_bytes(operator, file.suffix, jacobian=jacobian) for file in files]
+    files[0].parent.mkdir(parents=True, exist_ok=True)
+    for file, content in zip(files, contents, strict=True):
+        write_atomically(file, content)
+    for name in () if is_file else ("parameter_coordinates", "output_coordinates"):
+        if (points := getattr(operator.description, name)) is not None:
+            write_columns(out / f"{name}.csv", points, {})
+    size, outputs = len(operator.input_mean), len(operator.output_mean)
+    results = f"q (batch, {outputs})" + f" and J (batch, {outputs}, {size})" * jacobian
+    say(f"Wrote {' and '.join(map(str, files))}: float32 m (batch, {size}) to {results}.")
+
+
+def _require_new(out: Path, overwrite: bool, source: Path) -> None:
+    from dinokit.data import InputError
+
+    if out.is_dir() or (out.exists() and source.exists() and out.samefile(source)):
+        raise InputError(
+            f"{out} is {'a folder' if out.is_dir() else 'the input'}. Give a new file."
+        )
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Give another --out, or add --overwrite.")

@@ -1,0 +1,82 @@
+"""Loading the operator, the true problem and the prior that a command names."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from dinokit.cli import options
+
+ModelOrProblem = Annotated[
+    str,
+    Argument(
+        help="The --out folder of `dinokit train`, or its model file. Or a preset or "
+        "FILE.py:FUNCTION, to use the true problem alone."
+    ),
+]
+Correct = Annotated[
+    str | None,
+    Option(metavar="PROBLEM", help="The true problem. The result is then free of MODEL's error."),
+]
+Prior = Annotated[
+    Path | None,
+    Option(metavar="DATA", help="Take the Gaussian with the moments of these parameters as prior."),
+]
+
+
+def load_models(
+    model: str,
+    correct: str | None,
+    settings: dict[str, Any],
+    known: Collection[str],
+    *,
+    device: str | None,
+    network: str | None,
+) -> tuple[Any, Any]:
+    """Return MODEL and the problem of --correct. `settings` are for the problem.
+
+    `known` names the command's own settings, for the error about a misspelt one.
+    """
+    from dinokit.data import InputError
+    from dinokit.data.functions import names_function
+    from dinokit.data.settings import require_known
+    from dinokit.pde.loading import PRESETS, build_problem
+
+    # A folder of a preset's name is a model here: nobody would ask for slow solves by accident.
+    if not Path(model).exists() and (model in PRESETS or names_function(model)):
+        if correct is not None:
+            raise InputError(f"{model} is a true problem already. Leave --correct out.")
+        return build_problem(model, settings, reserved=known), None
+    if correct is None:
+        if settings and not known:
+            raise InputError("--set changes a true problem, and an operator has no settings.")
+        require_known(settings, known)
+    operator = options.read_operator(Path(model), device, network)
+    if correct is None:
+        return operator, None
+    problem = build_problem(correct, settings, reserved=known)
+    inherited = _settings_of_training(problem, operator.training_record.get("dataset") or {})
+    if changes := {key: value for key, value in inherited.items() if key not in settings}:
+        problem = build_problem(correct, settings | changes, reserved=known)
+    return operator, problem
+
+
+def _settings_of_training(problem: Any, dataset: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings in which the training data's problem differs, if it is this one."""
+    origin = getattr(problem, "origin", {})
+    if origin.get("problem") != dataset.get("problem"):
+        return {}
+    return {key: dataset[key] for key in origin if dataset.get(key, origin[key]) != origin[key]}
+
+
+def load_prior(path: Path | None, models: Any) -> Any:
+    """Return the prior of --prior, if it was given, for a `Models`."""
+    if path is None:
+        return None
+    from dinokit.data.gaussian import DensePrior
+    from dinokit.data.parameters import open_parameter_rows
+
+    nodes = models.description.parameter_coordinates
+    with open_parameter_rows(path, models.parameter_size, nodes=nodes) as rows:
+        return DensePrior.from_samples(rows[:])
