@@ -34,7 +34,7 @@ def test_a_part_keeps_to_its_imports(part):
 
 
 def test_the_optimizers_import_torch_alone():
-    assert imported_by("optim") - sys.stdlib_module_names == {"torch", "dinokit.optim"}
+    assert imported_by("optim") - sys.stdlib_module_names - {"dinokit.optim"} == {"torch"}
 
 
 def test_help_loads_no_numerical_library():
