@@ -13,6 +13,7 @@ from dinokit.data.errors import InputError
 
 _Row = tuple[int, list[str]]
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|#+[,;\t]\s*[-+.\d]")
 
 
 def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> np.ndarray:
@@ -53,13 +54,13 @@ def _split(text: str) -> list[_Row]:
     """Return the line number and cells of each row that has any."""
     lines = [(n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
     # `numpy.savetxt` writes its header as a comment.
-    content = [line for _, line in lines if not line.lstrip().startswith("#")]
+    content = [line for _, line in lines if not _is_comment(line)]
     sample = [line for line in content if re.search(r"\d", line)][-100:]
     common = (mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) > len(sample))
     separator = next(common, " ")
     rows = []
     for number, line in lines:
-        if comment := line.lstrip().startswith("#"):
+        if comment := _is_comment(line):
             line = line.lstrip(" #")
         line = " ".join(line.split()) if separator == " " else line
         reader = csv.reader([line], delimiter=separator, skipinitialspace=True)
@@ -69,6 +70,10 @@ def _split(text: str) -> list[_Row]:
         if cells:
             rows.append((-number if comment else number, cells))
     return rows
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#") and not _SPREADSHEET_ERROR.match(line.lstrip())
 
 
 def _find_columns(
@@ -95,7 +100,7 @@ def _find_columns(
 def _is_text(cells: list[str]) -> bool:
     words = [cell for cell in cells if cell and _number(cell) is None]
     looks_numeric = any(
-        re.match(r"[-+.]?\d", word) and not re.search(r"\s", word) for word in words
+        _SPREADSHEET_ERROR.match(word) or re.fullmatch(r"[-+.]?\d\S*", word) for word in words
     )
     return 2 * len(words) > sum(map(bool, cells)) and not looks_numeric
 

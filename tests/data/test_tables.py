@@ -59,6 +59,9 @@ def test_named_columns_as_people_write_them(read, text):
         ("1,2\n3,4,5\n", "line 2"),
         ("0.1,O.2\n3,4\n", "line 1: 'O.2'"),
         ("1,2\nnan,4\n", "line 2: 'nan'"),
+        ("1,2\n#DIV/0!,4\n", "line 2: '#DIV/0!'"),
+        ("#N/A\n2\n", "line 1: '#N/A'"),
+        ("1,2\n####,4\n", "line 2: '####'"),
         ("1,234;2\n", "decimal or a thousands comma"),
     ],
 )
