@@ -36,7 +36,7 @@ def run(*, quick: bool = False, device: str = "cpu") -> list[Row]:
             "MLP 784-512-512-10, ReLU": (mlp([784, 512, 512, 10]), (128, 784), 21),
             "MLP 100-256x4-10, GELU": (mlp([100, *[256] * 4, 10], nn.GELU), (512, 100), 21),
             "ResNet8": (resnet(blocks=1), (64, 3, 32, 32), 7),
-            "ResNet20": (resnet(), (64, 3, 32, 32), 7),
+            "ResNet20": (resnet(), (32, 3, 32, 32), 5),
         }
     rows: list[Row] = []
     for name, (model, shape, rounds) in cases.items():

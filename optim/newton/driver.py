@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..arguments import check_choice, check_count, check_not_negative, require
 from ..curvature.dense import refuse_oversized
-from ..sampling.growth import BatchGrowth, NoiseEstimate, NormTest, batch_size
+from ..sampling.growth import BatchGrowth, NoiseEstimate, NormTest, batch_size, check_growth
 from ..sampling.hessian_batches import Order
 from .averaging import Weighting, averaged, check_averaging, safeguarded_solve
-from .line_search import Armijo
+from .line_search import Armijo, check_line_search
 from .objectives import FiniteSum, Objective, Point, Stream
 from .result import Reason, Record, Result
 from .sources import Source
@@ -66,7 +66,10 @@ def minimize(
     check_choice("method", method, get_args(Method))
     check_choice("order", order, get_args(Order))
     check_averaging(weighting, power, min_eigenvalue)
+    check_line_search(line_search)
     check_count("max_steps", max_steps, 0)
+    if gradient_batch is not None:
+        check_growth("gradient_batch", gradient_batch)
     if not isinstance(problem, Objective | Stream):
         problem = FiniteSum(problem, data)
     elif not isinstance(data, tuple) or data:

@@ -13,6 +13,7 @@ from .objectives import Objective, Point
 Elementwise = Callable[[Tensor, Tensor], Tensor]
 
 _GRAM_BLOCK = 128
+_CACHED_BYTES_PER_THREAD = 1 << 21
 
 
 class Family(NamedTuple):
@@ -89,10 +90,29 @@ class GeneralizedLinearModel(Objective):
 
     def predict(self, x: Tensor) -> Tensor:
         """Return z for every sample."""
-        return self.data[0] @ x[:-1] + x[-1] if self.intercept else self.data[0] @ x
+        return self._times(self.data[0], x)
 
     def at(self, x: Tensor) -> Point:
-        return _PointWithPredictions(self, x, self.predict(x))
+        return _PointWithPredictions(self, x, *self._sweep(x, x.new_zeros(self.samples)))
+
+    def _times(self, rows: Tensor, x: Tensor) -> Tensor:
+        return rows @ x[:-1] + x[-1] if self.intercept else rows @ x
+
+    def _sweep(self, move: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the move adds to z, and the sum of a_i loss'(z_i) after it.
+
+        Each run of rows serves both while it is in the cache, so memory is read only once.
+        """
+        features, targets = self.data
+        cached = _CACHED_BYTES_PER_THREAD * torch.get_num_threads() // max(features[0].nbytes, 1)
+        count = max(cached, 1) if features.is_cpu else self.samples
+        changes, total = [], features.new_zeros(features.shape[1])
+        for rows, z, y in zip(
+            *(t.split(count) for t in (features, predictions, targets)), strict=True
+        ):
+            changes.append(self._times(rows, move))
+            total.addmv_(rows.T, self.family.first(z + changes[-1], y))
+        return torch.cat(changes), total
 
     def mean_hessian(self, x: Tensor) -> Tensor:
         rows, targets = self.data
@@ -119,11 +139,20 @@ class GeneralizedLinearModel(Objective):
 
 
 class _PointWithPredictions(Point):
-    """Keeps z, so that a line search reads the data matrix once, however long it backtracks."""
+    """Keeps z, so that a line search reads the data matrix once, however long it backtracks.
 
-    def __init__(self, model: GeneralizedLinearModel, x: Tensor, predictions: Tensor) -> None:
+    `total` is the sum of a_i loss'(z_i), where that is already known.
+    """
+
+    def __init__(
+        self,
+        model: GeneralizedLinearModel,
+        x: Tensor,
+        predictions: Tensor,
+        total: Tensor | None = None,
+    ) -> None:
         super().__init__(model, x)
-        self._predictions = predictions
+        self._predictions, self._total = predictions, total
 
     @cached_property
     def value(self) -> float:
@@ -138,7 +167,7 @@ class _PointWithPredictions(Point):
     @cached_property
     def gradient(self) -> Tensor:
         model = self.objective
-        total = self._residuals @ model.data[0]
+        total = self._residuals @ model.data[0] if self._total is None else self._total
         if model.intercept:
             total = torch.cat([total, self._residuals.sum()[None]])
         return total / model.samples + model.penalty * self.x
@@ -151,9 +180,12 @@ class _PointWithPredictions(Point):
         return max(float(spread), 0.0) / max(model.samples - 1, 1)
 
     def along(self, direction: Tensor) -> Callable[[float], Point]:
-        change = self.objective.predict(direction)
+        change, total = self.objective._sweep(direction, self._predictions)
         return lambda length: _PointWithPredictions(
-            self.objective, self.x + length * direction, self._predictions + length * change
+            self.objective,
+            self.x + length * direction,
+            self._predictions + length * change,
+            total if length == 1 else None,
         )
 
 

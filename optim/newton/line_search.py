@@ -53,8 +53,16 @@ class Armijo:
                 break
             change = point.value - start.value
             if abs(change) <= noise and -length * initial <= 16 * noise:
-                change = length * (initial + float(point.gradient @ direction)) / 2
+                final = float(point.gradient @ direction)
+                if length < 1 and abs(final - initial) < -1e-3 * initial:
+                    # Longer steps failed, and this one changes neither the value nor the slope.
+                    break
+                change = length * (initial + final) / 2
             if math.isfinite(change) and change <= self.slope * length * initial:
                 return length, point
             length *= self.factor
         return None
+
+
+def check_line_search(rule: object) -> None:
+    require("line_search", rule, rule is None or isinstance(rule, Armijo), "an `Armijo()` or None")

@@ -21,7 +21,7 @@ from ..curvature.probing import Probing
 from ..guard import check_step
 from ..ranks import Distributed
 from .averaging import Weighting, averaged, check_averaging, safeguarded_solve
-from .line_search import Armijo
+from .line_search import Armijo, check_line_search
 
 _ARMIJO = Armijo()
 
@@ -61,6 +61,7 @@ class AveragedNewton(Probing):
         distributed: Distributed = True,
     ) -> None:
         check_averaging(weighting, power, min_eigenvalue)
+        check_line_search(line_search)
         self._averaging, self._min_eigenvalue = (weighting, power), min_eigenvalue
         self._line_search = line_search
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay}, distributed=distributed)

@@ -30,6 +30,11 @@ class BatchGrowth(Protocol):
         """Return the size, given the last size (0 at first) and the last batch's noise."""
 
 
+def check_growth(name: str, rule: object) -> None:
+    wanted = "a NormTest, GeometricGrowth or GrowthSchedule, such as GrowthSchedule({0: 64})"
+    require(name, rule, hasattr(rule, "wanted"), wanted)
+
+
 def batch_size(
     rule: BatchGrowth, step: int, last: int, samples: int | None, noise: NoiseEstimate | None = None
 ) -> int:
@@ -75,7 +80,7 @@ class NormTest:
         if noise.variance <= last * allowed:
             return last
         needed = noise.variance / allowed if allowed else math.inf
-        return math.ceil(min(needed, self.max_growth * last))
+        return math.ceil(min(needed, self.max_growth * last) - 1e-9)
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,8 @@ class GrowthSchedule:
     needs_noise = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.sizes, Mapping):
-            require("sizes", self.sizes, 0 in self.sizes, "a table that starts at step 0")
+        valid = 0 in self.sizes if isinstance(self.sizes, Mapping) else callable(self.sizes)
+        require("sizes", self.sizes, valid, "a function of the step, or a dict from step 0 on")
         if self.largest is not None:
             check_count("largest", self.largest)
 

@@ -11,7 +11,7 @@ from torch.utils.data import Sampler
 from ..arguments import check_count
 from ..ranks import Distributed, Ranks
 from ..seeding import generator_at
-from .growth import BatchGrowth, NoiseEstimate, batch_size
+from .growth import BatchGrowth, NoiseEstimate, batch_size, check_growth
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class GrowingBatchSampler(Sampler[list[int]]):
         seed: int = 0,
         distributed: Distributed = True,
     ) -> None:
+        check_growth("growth", growth)
         self._ranks = Ranks(distributed)
         if samples is not None:
             check_count("samples", samples, self._ranks.size)
