@@ -8,7 +8,9 @@ CHUNK = 1 << 15
 LOOP = Template(r"""
 #define SINGLE $single
 #define SUMS $sums
-#ifdef __AVX__
+#if defined(__AVX512F__)
+#define BYTES 64
+#elif defined(__AVX__)
 #define BYTES 32
 #else
 #define BYTES 16
@@ -21,7 +23,7 @@ typedef __INT64_TYPE__ count;
 typedef __UINT64_TYPE__ address;
 typedef __UINT16_TYPE__ bfloat16;
 enum { CHUNK = $chunk, LANES = BYTES / sizeof(real), LINE = 64 / sizeof(real) };
-enum { STREAMS = SUMS ? 4 : 1 };
+enum { STREAMS = SUMS ? 2 : 1 };
 typedef VECTOR_OF(real) vector;
 typedef VECTOR_OF(__UINT32_TYPE__) words;
 typedef __typeof__((vector){0} < (vector){0}) mask;
@@ -33,7 +35,9 @@ INLINE vector choose(mask condition, vector yes, vector no) {
 }
 
 INLINE vector root(vector x) {
-#if SINGLE && defined(__AVX__) && !defined(__clang__)
+#if SINGLE && BYTES == 64 && !defined(__clang__)
+    return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
+#elif SINGLE && BYTES == 32 && !defined(__clang__)
     return __builtin_ia32_sqrtps256(x);
 #else
     for (int k = 0; k < LANES; k++) x[k] = SINGLE ? __builtin_sqrtf(x[k]) : __builtin_sqrt(x[k]);
@@ -44,8 +48,12 @@ INLINE vector root(vector x) {
 /* Roots and quotients share one slow unit, which would hold up a pass that only reads. That pass
    refines an estimate of 1 / b instead, which is good to two units in the last place. */
 INLINE vector divide(vector a, vector b) {
-#if SINGLE && SUMS && defined(__AVX__)
+#if SINGLE && SUMS && BYTES >= 32
+#if BYTES == 64
+    vector estimate = __builtin_ia32_rcp14ps512_mask(b, b, -1);
+#else
     vector estimate = __builtin_ia32_rcpps256(b);
+#endif
     return a * (estimate * (2 - b * estimate));
 #else
     return a / b;
@@ -86,7 +94,7 @@ INLINE void do_chunk(const address *row, count rows, count chunk, const double *
     for (count j = chunk * piece; j < (last ? run : (chunk + 1) * piece); j += LINE) {
         #pragma GCC unroll 4
         for (int stream = 0; stream < STREAMS; stream++) {
-            const count line = j + stream * run, ahead = line + (SUMS ? 4 : 3) * LINE;
+            const count line = j + stream * run, ahead = line + 6 * LINE;
             $prefetches
             #pragma GCC unroll 4
             for (int k = 0; k < LINE; k += LANES) STATEMENTS(line + k, LANES)

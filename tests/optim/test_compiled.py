@@ -36,6 +36,12 @@ def run(build, dtype=torch.float32, steps=3, **options):
 
 
 @pytest.fixture
+def recompiled(monkeypatch):
+    """Set aside the loops that earlier tests have built."""
+    monkeypatch.setattr(host, "_loop", functools.cache(host._loop.__wrapped__))
+
+
+@pytest.fixture
 def built(monkeypatch):
     """Whether each pass since the test began has found its compiled loop."""
     found, loop = [], host._loop
@@ -74,6 +80,14 @@ def test_compiled_equals_eager_in_other_types(dtype, tolerance, built):
     assert_close(found, expected, tolerance)
     if dtype.itemsize == 2:
         assert (found[-3] != expected[-3]).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("flags", [("-march=native", "-U__AVX512F__"), ()])
+def test_narrower_vectors_give_the_same_update(flags, monkeypatch, recompiled, built):
+    monkeypatch.setattr(building, "_FURTHER_FLAGS", [flags])
+    found, expected = (run(optim.NGNMD, compile=c)[0] for c in (True, False))
+    assert built == [True] * 6
+    assert_close(found, expected, 5e-6)
 
 
 def test_the_result_does_not_depend_on_the_threads():
@@ -156,9 +170,8 @@ def test_resuming_across_the_switch_is_exact(monkeypatch, built):
 
 @pytest.mark.parametrize("compiler", [None, "false"])
 def test_without_a_working_compiler_the_update_runs_eagerly(
-    compiler, monkeypatch, tmp_path, caplog
+    compiler, monkeypatch, recompiled, tmp_path, caplog
 ):
-    monkeypatch.setattr(host, "_loop", functools.cache(host._loop.__wrapped__))
     building._warn_once.cache_clear()
     if compiler is None:
         monkeypatch.delenv("CC", raising=False)

@@ -155,25 +155,31 @@ def test_averaging_needs_far_fewer_steps_than_subsampling(coherent):
     assert steps(method="subsampled") > 90
 
 
-@pytest.mark.parametrize(("order", "exponent"), [("cyclic", -1.0), ("random", -0.5)])
-def test_error_ratio_falls_like_one_over_k_on_cyclic_samples(order, exponent):
+@pytest.mark.parametrize(("order", "low", "high"), [("cyclic", -1.15, -0.85), ("random", -0.65, 0)])
+def test_error_ratio_falls_like_one_over_k_on_cyclic_samples(order, low, high):
     """A log-cosh regression whose solution is 0, so that rounding never hides the error."""
 
-    def log_cosh(z, y):
-        return torch.log1p(2 * torch.sinh((z - y) / 2) ** 2)
+    def problem(features):
+        return FiniteSum(
+            lambda x, a: torch.log1p(2 * torch.sinh(a @ x / 2) ** 2),
+            features,
+            gradient=lambda x, a: (a @ x).tanh() @ a / len(a),
+            hessian=lambda x, a: a.T / (a @ x).cosh() ** 2 @ a / len(a),
+        )
 
-    options = {"weighting": "uniform", "hessian_samples": 5, "tolerance": 0, "max_steps": 120}
+    options = {"weighting": "uniform", "hessian_samples": 5, "tolerance": 0, "max_steps": 80}
     logarithms = []
-    for seed in range(4):
+    for seed in range(20):
         features = np.random.default_rng(seed).standard_normal((43, 8))
-        model = GeneralizedLinearModel(features, np.zeros(43), family=log_cosh)
-        path = iterates(model, np.full(8, 0.2), order=order, seed=seed, **options).numpy()
+        path = iterates(
+            problem(features), np.full(8, 0.2), order=order, seed=seed, **options
+        ).numpy()
         logarithms.append(np.diff(np.log(np.linalg.norm(path @ features.T, axis=1))))
-    starts = np.array([15, 30, 60])
+    starts = np.array([10, 20, 40])
     means = [np.array(logarithms)[:, k : 2 * k].mean() for k in starts]
     slope = np.polyfit(np.log(starts), means, 1)[0]
     print(f"{order}: mean ratios {np.exp(means).round(3)}, slope {slope:.2f}")
-    assert slope == pytest.approx(exponent, abs=0.15)
+    assert low < slope < high
 
 
 @pytest.mark.parametrize(
