@@ -37,8 +37,8 @@ def fit_figure(posterior: Posterior) -> Figure:
     data, fitted = posterior.observations, posterior.outputs_at_map
     row[0].plot(data, "o", markersize=4, fillstyle="none", label="observed")
     row[0].plot(fitted, ".", markersize=3, label="at the MAP point")
-    row[0].set(title="Outputs", xlabel="sensor")
-    row[0].legend()
+    row[0].set(title="Outputs", xlabel="sensor", ymargin=0.15)
+    row[0].legend(ncols=2, loc="upper center", fontsize="small")
     row[1].axhspan(-2, 2, color="0.9")
     row[1].plot((data - fitted) / posterior.noise, ".")
     row[1].set(title="Residuals", xlabel="sensor", ylabel="(observed - fitted) / noise")
@@ -81,6 +81,9 @@ def statistics_figure(found: OutputStatistics) -> Figure:
         return _fields_figure(fields, about.output_coordinates, about)
     figure, (left, right) = panels(2)
     left.plot(found.mean, "k.", label="mean", zorder=3)
+    if len(found.levels) > 1:
+        ends = found.quantiles.min(axis=0), found.quantiles.max(axis=0)
+        left.vlines(np.arange(len(found.mean)), *ends, color="0.8", linewidth=1)
     for level, row in zip(found.levels, found.quantiles, strict=True):
         left.plot(row, "_", label=f"{100 * level:g}%")
     left.set(title="Outputs under the prior", xlabel="sensor", ymargin=0.2)

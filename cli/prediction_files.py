@@ -90,7 +90,8 @@ def _require_room(path: Path, size: int) -> None:
 def _convert(file: h5py.File, path: Path) -> None:
     with publishing(path) as partial, partial.open("wb") as target:
         if path.suffix.lower() == ".npz":
-            np.savez(target, **{name: _mapped(array) for name, array in file.items()})
+            arrays: dict[str, Any] = {name: _mapped(array) for name, array in file.items()}
+            np.savez(target, **arrays)
         elif path.suffix.lower() == ".npy":
             np.save(target, _mapped(file["outputs"]))
         else:

@@ -97,26 +97,27 @@ def _read(
     names = column_names(path)
     chosen = [name for name in known if name in names][:1]
     if not chosen and guess:
-        skipped = (*AXES, *(() if known is _NOISE_NAMES else _NOISE_NAMES))
+        is_line = sensors is not None and sensors.shape[1] == 1  # Then y may be the value.
+        skipped = (*AXES[: 1 if is_line else 3], *(() if known is _NOISE_NAMES else _NOISE_NAMES))
         chosen = [name for name in names if not is_label(name) and name not in skipped]
-        chosen = chosen or [name for name in names[-1:] if name in AXES and len(names) == 2]
     if len(chosen) == 1 and names.count(chosen[0]) == 1:
         if chosen[0].startswith("var") and known is _NOISE_NAMES:
             raise InputError(f"{path} has variances. Give their square roots, in a column noise.")
         values = read_table(path, chosen)[:, 0]
         return values[_row_order(path, [n for n in names if n != chosen[0]], len(values), sensors)]
-    if guess and (len(chosen) in (0, size) or len(chosen) > 8 or size is None):
-        return _bare(path, chosen if "" in names else [], size)
-    if not names and known is not _NOISE_NAMES:
-        return _bare(path, [], size)
+    if guess and not names:
+        return _bare(path, read_table(path), size)
+    if guess and chosen and len(table := read_table(path, chosen)) == 1:
+        return table[0]  # A column for each sensor.
+    if not names and known is not _NOISE_NAMES and (table := read_table(path, known)).shape[1] == 1:
+        return table[:, 0]
     remedy = "Call one noise" if known is _NOISE_NAMES else "Choose one with --column"
     found = f"Its columns are {', '.join(map(repr, names))}" if names else "It names no columns"
     raise InputError(f"{path} has no single column named {known[0]!r}. {found}. {remedy}.")
 
 
-def _bare(path: Path, columns: list[str], size: int | None) -> np.ndarray:
+def _bare(path: Path, table: np.ndarray, size: int | None) -> np.ndarray:
     """Read one row or one column, which another that counts the sensors may go with."""
-    table = read_table(path, columns)
     for lines in (table, table.T):
         if len(lines) == 1:
             return lines[0]

@@ -34,6 +34,7 @@ def open_parameter_rows(
     may come in any order. `array` names the array to read.
     """
     path = Path(path)
+    rows: Any
     with contextlib.ExitStack() as stack:
         if path.is_dir():
             data = open_dataset(path)

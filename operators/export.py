@@ -18,7 +18,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from dinokit.data import DinokitError, InputError
 from dinokit.data.files import write_atomically
+from dinokit.operators.networks.fno import FNO
 from dinokit.operators.operator import Operator
+from dinokit.operators.real_fourier import RealFNO
 
 SUFFIXES = {"torch": ".pt2", "onnx": ".onnx"}
 _LARGEST_JACOBIAN = 2**25  # In numbers: the check of an export holds a few of them.
@@ -49,11 +51,12 @@ def exported_bytes(operator: Operator, suffix: str, *, jacobian: bool = True) ->
             content, run = _as_torch(program) if suffix == ".pt2" else _as_onnx(program, jacobian)
             _compare(own, run, jacobian)
         except Exception as error:  # The exporters and the runtime have no common kind of error.
-            remedy = "Export a .pt2 file" if suffix == ".onnx" else "Use `load_operator`"
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
             raise DinokitError(
                 f"This operator's {type(operator.reduced.network).__name__} cannot be exported as "
-                f"{suffix} ({cause}). {remedy}{', or leave the Jacobian out' * jacobian}."
+                f"{suffix} ({cause}). Its code must not branch on values, and must take the "
+                "batch size as x.shape[0] and not as len(x). If it does, try the other format, or "
+                "leave the Jacobian out."
             ) from error
     return content
 
@@ -91,8 +94,10 @@ class _Differentiated(nn.Module):
 
 
 def _program(operator: Operator, jacobian: bool) -> torch.export.ExportedProgram:
+    operator = copy.deepcopy(operator)
+    if isinstance(operator.reduced.network, FNO):
+        operator.reduced.network = RealFNO(operator.reduced.network)
     if jacobian and not hasattr(operator.reduced.network, "value_and_rows"):
-        operator = copy.deepcopy(operator)
         outputs, inputs = operator.reduced.linear.shape
         operator.reduced.network = _Differentiated(operator.reduced.network, inputs, outputs)
     shapes = ({0: torch.export.Dim.DYNAMIC},)

@@ -1,5 +1,6 @@
 """The operator: a network between two reduced bases."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from dinokit.data import Basis, Description, InputError
 from dinokit.operators.networks.choice import Architecture, NetworkFactory, build_network
 from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.networks.rows import value_and_rows
+from dinokit.operators.products import gains_from_pieces, in_pieces
 
 BASIS_PARTS = ("encoder", "decoder", "mean", "eigenvalues")
 
@@ -106,13 +108,20 @@ class Operator(nn.Module):
         return self.value_and_jacobian(m)[1]
 
     def value_and_jacobian(self, m: Tensor | np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return q and J from one pass through the network."""
+        """Return q and J from one pass through the network. It is quickest under `no_grad`."""
         z, decoder = self.encode(m), self.output_decoder
         outputs, rank = decoder.shape
         is_field = outputs > rank
         directions = torch.eye(rank, dtype=z.dtype, device=z.device) if is_field else decoder
-        y, rows = self.reduced(z.reshape(-1, z.shape[-1]), directions[None])
-        jacobian = self._full_precision(rows, self.input_encoder.T)
+        flat, rows_of = (
+            z.reshape(-1, z.shape[-1]),
+            partial(self.reduced, directions=directions[None]),
+        )
+        if gains_from_pieces(flat, len(directions)):
+            y, jacobian = in_pieces(rows_of, flat, self.input_encoder, len(directions))
+        else:
+            y, rows = rows_of(flat)
+            jacobian = self._full_precision(rows, self.input_encoder.T)
         jacobian = self._full_precision(decoder, jacobian) if is_field else jacobian
         q = self.decode(y).reshape(*z.shape[:-1], outputs)
         return q, jacobian.reshape(*q.shape, len(self.input_mean))

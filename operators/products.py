@@ -1,23 +1,27 @@
 """Batches of Jacobians on a CPU, where moving memory costs as much as multiplying."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 
-_ROWS_AT_ONCE = 640  # For each thread: about what its cache holds of a layer's rows.
-_ARRAY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_FEWEST_ROWS = 256
+_ROWS_AT_ONCE = 1600  # For each thread: about what its cache holds of a layer's rows.
+_COLUMNS_AT_ONCE = 512
 
 
-def is_plain(z: Tensor) -> bool:
-    """Whether z is an ordinary CPU tensor, on which nothing records or transforms operations."""
+def gains_from_pieces(z: Tensor, rows: int) -> bool:
+    """Whether there are many float32 rows on a CPU, and nothing records or transforms them."""
     return (
-        z.device.type == "cpu"
-        and z.dtype in _ARRAY_TYPES
-        and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
-        and type(z) is Tensor
+        not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and _is_plain(z)
+        and len(z) * rows >= _FEWEST_ROWS
+        and torch.backends.mkldnn.is_available()
+        and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
         and forward_ad.unpack_dual(z).tangent is None
     )
@@ -28,15 +32,37 @@ def in_pieces(
 ) -> tuple[Tensor, Tensor]:
     """Return y and `rows @ encoder.T`, where `y, rows = rows_of(z)` with `outputs` rows a sample.
 
-    A few samples at a time keep the layers' rows in the cache. The result is written in place, to
-    memory from numpy, which asks for huge pages: touching small ones would take longer than the
-    product.
+    A few samples and columns at a time stay in the cache. The result's memory comes from numpy,
+    which asks for huge pages: touching small ones for the first time takes three times as long.
     """
-    shape = (len(z), outputs, len(encoder))
-    jacobians = torch.from_numpy(np.empty(shape, _ARRAY_TYPES[z.dtype]))
+    jacobians = torch.from_numpy(np.empty((len(z), outputs, len(encoder)), np.float32))
     count, values = max(1, _ROWS_AT_ONCE * torch.get_num_threads() // outputs), []
+    pack = torch.ops.mkldnn._reorder_linear_weight
+    blocks = [pack(block, count * outputs) for block in encoder.split(_COLUMNS_AT_ONCE)]
     for piece, result in zip(z.split(count), jacobians.split(count), strict=True):
-        y, rows = rows_of(piece)
-        torch.mm(rows.flatten(0, 1), encoder.T, out=result.flatten(0, 1))
+        with _OneDnnProducts():
+            y, rows = rows_of(piece)
+        for block, columns in zip(blocks, result.split(_COLUMNS_AT_ONCE, dim=2), strict=True):
+            columns.copy_(_linear(rows, block))
         values.append(y)
     return torch.cat(values), jacobians
+
+
+class _OneDnnProducts(TorchFunctionMode):
+    """Sends `rows @ matrix` to oneDNN, which on AMD processors is quicker than torch's choice."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.matmul, Tensor.__matmul__) and not torch.is_grad_enabled():
+            rows, matrix = args
+            if rows.ndim == 3 and matrix.ndim == 2 and _is_plain(rows) and _is_plain(matrix):
+                return _linear(rows, matrix.T)
+        return func(*args, **(kwargs or {}))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter)
+    return is_ordinary and tensor.device.type == "cpu" and tensor.dtype == torch.float32
+
+
+def _linear(rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")

@@ -92,7 +92,7 @@ def laplace_rows(
 def _error_row(
     problem: Any, found: dict[str, list[Posterior]], peer: dict[str, np.ndarray] | None, field: int
 ) -> Row:
-    """Errors are in the L2 norm: of the MAP point's departure from the mean, and of the variance."""
+    """Errors are in the L2 norm: of the MAP's departure from the mean, and of the variance."""
     mass, true, rough = problem.prior.mass, found["true PDE"][field], found["surrogate"][field]
 
     def error(ours: Any, theirs: Any, origin: Any = 0.0) -> float:
