@@ -104,7 +104,7 @@ _TUNED: dict[str, Any] = {
 _RECIPES: dict[str, dict[str, Any]] = {
     "default": _TUNED
     | {"cutoff": 0.001, "largest_rank": 320, "basis_samples": 800}
-    | {"width": 160, "depth": 6, "epochs": 100},
+    | {"width": 224, "depth": 6, "epochs": 130},
     "fast": _TUNED
     | {"cutoff": 0.005, "largest_rank": 200, "basis_samples": 300}
     | {"width": 128, "depth": 4, "epochs": 20},

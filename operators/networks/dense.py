@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-_ROOM = 16.0
+_ROOM = 64.0
 
 
 class MLP(nn.Module):
@@ -45,7 +45,7 @@ class ResidualNetwork(nn.Module):
     """`depth` gated blocks h <- h + W (silu(U u) * V u) between two linear layers.
 
     The product lets one block form quadratic terms, which lead a smooth map's departure from its
-    linearization. u = h / sqrt(1 + mean(h^2) / 16) is h while that is small, and keeps the blocks
+    linearization. u = h / sqrt(1 + mean(h^2) / 64) is h while that is small, and keeps the blocks
     from squaring each other's large values. The last layer starts at zero.
     """
 

@@ -15,7 +15,8 @@ from dinokit.data.settings import unknown_name
 from dinokit.operators.settings import TrainingSettings
 from dinokit.operators.training.soap import SOAP
 
-_WARMUP = 0.08
+_WARMUP, _DECAY = 0.08, 1.2
+_SOAP: dict[str, Any] = {"lr": 7e-3, "betas": (0.85, 0.95), "weight_decay": 0.3}
 
 
 class _Muon(torch.optim.AdamW):
@@ -48,8 +49,8 @@ def _catalogue() -> dict[str, Callable[..., Optimizer]]:
     ours = {k: v for k, v in exported.items() if isinstance(v, type) and issubclass(v, Optimizer)}
     del ours["lossoptimizer"]
     return ours | {
-        "soap": partial(SOAP, lr=8e-3, betas=(0.85, 0.95), weight_decay=0.3),
-        "ngnsoap": partial(SOAP, lr=8e-3, betas=(0.85, 0.95), weight_decay=0.3, ngn=True),
+        "soap": partial(SOAP, **_SOAP),
+        "ngnsoap": partial(SOAP, **_SOAP, ngn=True),
         "muon": partial(_Muon, lr=1e-2, weight_decay=0.1),
         "adam": partial(torch.optim.AdamW, lr=1e-3, weight_decay=0.0, fused=True),
         "sgd": partial(torch.optim.SGD, lr=1e-2),
@@ -93,4 +94,4 @@ def rate_factor(schedule: str | None, start: float, end: float) -> float:
     """Return the share of the learning rate for a step that covers this part of the run."""
     if schedule == "step":
         return 0.1 if start >= 0.75 else 1.0
-    return min(end / _WARMUP, ((1 - start) / (1 - _WARMUP)) ** 0.7, 1.0)
+    return min(end / _WARMUP, ((1 - start) / (1 - _WARMUP)) ** _DECAY, 1.0)
