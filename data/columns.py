@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -27,18 +28,33 @@ def is_label(name: str) -> bool:
 
 
 def column_names(path: Path) -> list[str]:
-    """Return the header of a table of several columns as `read_table` spells it, or nothing."""
+    """Return the header of a table as `read_table` spells it, or nothing."""
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     rows = [] if "\0" in text else _split(text)
     data = [at for at, (line, cells) in enumerate(rows) if line > 0 and _has_number(cells)]
-    if not data or (width := statistics.mode(len(rows[at][1]) for at in reversed(data))) < 2:
+    if not data:
         return []
+    if (width := statistics.mode(len(rows[at][1]) for at in reversed(data))) == 1:
+        # A lone column needs no name, unless that says that it holds no values.
+        above = [cells[0].lower() for line, cells in rows[: data[0]] if line > 0][-1:]
+        return [name for name in above if name in ("sensor", "id", "index")]
     start = next(at for at in data if len(rows[at][1]) >= width)
     if rows[start][1] == ["", *map(str, range(width - 1))]:
         return rows[start][1]  # As pandas writes columns without names.
     # A comment is the header only if it fits exactly, since it may be any sentence.
     headers = [c for line, c in rows[:start] if len(c) == width or (len(c) > width and line > 0)]
+    headers = [cells for cells in headers if len(set(cells)) == len(cells)] or headers
     return [_UNIT.sub("", cell).lower() for cell in headers[-1]] if headers else []
+
+
+def numbered(names: list[str], size: int | None) -> list[str]:
+    """Return the `size` names such as m0, m1, m2 by their numbers, or else `names` as they are."""
+    series = defaultdict(list)
+    for name in names:
+        if found := re.fullmatch(r"(\D*)(\d+)", name):
+            series[found[1]].append((int(found[2]), name))
+    whole = [pairs for pairs in series.values() if len(pairs) == size]
+    return [name for _, name in sorted(whole[0])] if len(whole) == 1 else names
 
 
 def counts_rows(values: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dinokit.data.arrays import open_arrays, pick_array
-from dinokit.data.columns import AXES, column_names, counts_rows, is_label, is_table
+from dinokit.data.columns import AXES, column_names, counts_rows, is_label, is_table, numbered
 from dinokit.data.errors import InputError
 from dinokit.data.matching import match_points
 from dinokit.data.tables import read_table
@@ -107,7 +107,7 @@ def _read(
         return values[_row_order(path, [n for n in names if n != chosen[0]], len(values), sensors)]
     if guess and not names:
         return _bare(path, read_table(path), size)
-    if guess and chosen and len(table := read_table(path, chosen)) == 1:
+    if guess and chosen and len(table := read_table(path, numbered(chosen, size))) == 1:
         return table[0]  # A column for each sensor.
     if not names and known is not _NOISE_NAMES and (table := read_table(path, known)).shape[1] == 1:
         return table[:, 0]

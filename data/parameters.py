@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dinokit.data.arrays import open_arrays, pick_array
-from dinokit.data.columns import AXES, column_names, counts_rows, is_label, is_table
+from dinokit.data.columns import AXES, column_names, counts_rows, is_label, is_table, numbered
 from dinokit.data.dataset import open_dataset
 from dinokit.data.errors import InputError
 from dinokit.data.lazy import LazyArray
@@ -74,7 +74,7 @@ def _read_table(path: Path, size: int | None) -> tuple[np.ndarray, np.ndarray | 
     wanted = [name for name in names if not is_label(name) and name not in axes]
     if axes and wanted:
         return read_table(path, wanted).T, read_table(path, axes)
-    table = read_table(path, wanted if len(wanted) < len(names) else ())
+    table = read_table(path, () if (wanted := numbered(wanted, size)) == names else wanted)
     if len(table) > 1 and counts_rows(table[0]) and table.shape[1] == size:
         return table[1:], None  # A header that numbers the nodes.
     return table, None

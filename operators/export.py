@@ -70,6 +70,15 @@ class _Exported(nn.Module):
         return self.operator.value_and_jacobian(m) if self._jacobian else self.operator(m)
 
 
+class _LinearAsProduct(torch.overrides.TorchFunctionMode):
+    """On three dimensions, `linear` would fix the batch size of a recording."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear and len(args) == 3 and args[2] is not None:
+            return args[0] @ args[1].T + args[2]
+        return func(*args, **(kwargs or {}))
+
+
 class _Differentiated(nn.Module):
     """Gives a network explicit rows, by recording its backward pass as forward operations."""
 
@@ -77,7 +86,8 @@ class _Differentiated(nn.Module):
         super().__init__()
 
         def rows(x: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
-            y, pull_back, *_ = torch.func.vjp(network, x)
+            with _LinearAsProduct():
+                y, pull_back, *_ = torch.func.vjp(network, x)
             return y, pull_back(seeds)[0]
 
         # Sizes that happen to be equal would be taken as one variable.

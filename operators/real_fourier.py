@@ -30,7 +30,7 @@ class RealFNO(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         field = (x @ self.decoder).unflatten(1, (-1, self.lift.shape[0]))
-        h = self.layers(field @ self.lift + self.at_zero)
+        h = self.layers((field[..., None] * self.lift).sum(dim=2) + self.at_zero)
         return self.project(h).flatten(1) @ self.readout
 
 

@@ -1,5 +1,7 @@
 """How far parameters lie from those that an operator was trained on."""
 
+from functools import cached_property
+
 import numpy as np
 
 from dinokit.data.gaussian import GaussianPrior
@@ -8,6 +10,7 @@ from dinokit.operators.operator import Operator
 
 FAR = 6.0
 """A draw from a Gaussian prior with a million entries is farther once in 500 times."""
+_LARGEST_EXACT, _DRAWS = 10_000, 200
 
 
 class Novelty:
@@ -36,5 +39,14 @@ class Novelty:
             return sizes if self.is_known else np.full(len(m), np.nan)
         spread = 2 / (9 * z.shape[1])  # The cube root of a chi-squared variable is nearly normal.
         length = (np.cbrt(np.square(z).mean(axis=1)) - 1 + spread) / np.sqrt(spread)
-        entries = np.abs(m - self._prior.mean) / np.sqrt(self._prior.variance)
+        entries = np.abs(m - self._prior.mean) / self._deviations
         return np.max([np.abs(z).max(axis=1), length, entries.max(axis=1)], axis=0)
+
+    @cached_property
+    def _deviations(self) -> np.ndarray:
+        """Of each entry. On a large mesh the exact ones would take longer than any prediction."""
+        assert self._prior is not None
+        if self._prior.size <= _LARGEST_EXACT:
+            return np.sqrt(self._prior.variance)
+        white = np.random.default_rng(0).standard_normal((_DRAWS, self._prior.size))
+        return np.sqrt(np.square(self._prior.apply_root(white)).mean(axis=0))

@@ -13,6 +13,7 @@ from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 from dinokit.data import Description
 from dinokit.data.paraview import FieldWriter
 from dinokit.operators import load_operator, predict, train
+from dinokit.operators.inference import novelty
 from dinokit.pde.spaces import dof_coordinates, mesh_arrays
 from toy import Toy
 
@@ -62,7 +63,9 @@ def test_bad_input_changes_nothing(command, model, tmp_path):
     assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
 
-def test_far_inputs_are_flagged_and_ordinary_ones_are_not(model, caplog):
+@pytest.mark.parametrize("largest_exact", [0, 100])
+def test_only_far_inputs_are_flagged(model, caplog, monkeypatch, largest_exact):
+    monkeypatch.setattr(novelty, "_LARGEST_EXACT", largest_exact)
     toy, rng, operator = Toy(), np.random.default_rng(5), load_operator(model)
     m = np.array([toy.prior.sample(rng) for _ in range(3000)])
     assert not predict(operator, m).flagged.any()

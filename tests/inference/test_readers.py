@@ -35,6 +35,7 @@ def parameters(path, size=3, **options):
         "\ufeffvalue\r\n0.25\r\n-1.5\r\n3\r\n\r\n",
         "# measured on Monday\n0.25\n-1.5\n3\n",
         "s1,s2,s3\n0.25,-1.5,3\n",
+        "s10,s8,s9\n3,0.25,-1.5\n",
         "0,1,2\n0.25,-1.5,3\n",
         "1,0.25\n2,-1.5\n3,3\n",
         ",0\n0,0.25\n1,-1.5\n2,3\n",
@@ -62,6 +63,7 @@ def test_observations_as_people_write_them(file, text):
         ("before,after\n1,2\n3,4\n5,7\n", "'before', 'after'. Choose one with --column"),
         ("x,y,value\n0,0.3,1\n0.5,0.3,2\n0.7,0.9,3\n", "not the model's sensors"),
         ("x,y\n0,0.3\n0.5,0.3\n1,0.3\n", "no single column"),
+        ("sensor,value\n1,\n2,\n3,\n", "no single column"),
         ("", "no rows of numbers"),
     ],
 )
@@ -123,6 +125,7 @@ def test_nothing_is_unpickled(tmp_path):
     [
         "0.25,-1.5,3\n4,5,7\n",
         "m0,m1,m2\n0.25,-1.5,3\n4,5,7\n",
+        "m2,m0,m1,note\n3,0.25,-1.5,fine\n7,4,5,fine\n",
         "0,1,2\n0.25,-1.5,3\n4,5,7\n",
         ",0,1,2\n0,0.25,-1.5,3\n1,4,5,7\n",
         "sample,a,b,c\nfirst,0.25,-1.5,3\nsecond,4,5,7\n",
