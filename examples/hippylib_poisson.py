@@ -10,8 +10,8 @@ from ufl import dx, exp, grad, inner
 
 
 def model(cells=32):
-    """An ordinary hIPPYlib model. Only the mesh's communicator is particular to dinokit."""
-    mesh = dolfin.UnitSquareMesh(dolfin.MPI.comm_self, cells, cells)
+    """An ordinary hIPPYlib model. Nothing in it is particular to dinokit."""
+    mesh = dolfin.UnitSquareMesh(cells, cells)
     states, parameters = dolfin.FunctionSpace(mesh, "P", 2), dolfin.FunctionSpace(mesh, "P", 1)
     zero = dolfin.DirichletBC(states, 0.0, lambda x, on_boundary: on_boundary)
 

@@ -17,7 +17,7 @@ class HippylibModel:
     """Solves and differentiates with a hIPPYlib model's own `problem`, and draws from its `prior`.
 
     The outputs are `misfit.B` times the state, for misfits that have that matrix, and the whole
-    state for a `ContinuousStateObservation`. The mesh must lie on `dolfin.MPI.comm_self`.
+    state for a `ContinuousStateObservation`. Under MPI, build it through `load_problem`.
     """
 
     def __init__(self, model: Any) -> None:
@@ -26,10 +26,10 @@ class HippylibModel:
             problem.generate_state(), dolfin.GenericVector
         ):
             raise InputError("Only a hIPPYlib model with a steady PDE can be used.")
-        if problem.generate_state().mpi_comm().size > 1:
+        if dolfin.MPI.comm_world.size > 1:
             raise InputError(
-                "The mesh is spread over several ranks, and each rank must solve samples of its "
-                "own. Create the mesh on dolfin.MPI.comm_self."
+                "Legacy FEniCS cannot solve another sample on each rank of one MPI job. Use "
+                'load_problem("FILE.py:FUNCTION"), which gives each rank\'s model its own process.'
             )
         dolfin.set_log_level(dolfin.LogLevel.WARNING)
         self.prior = _Prior(model.prior, problem)

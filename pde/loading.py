@@ -1,11 +1,12 @@
 """Finding a problem by its name, and building it with checked settings."""
 
 import contextlib
-import importlib
+import importlib.util
 import inspect
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from pydantic_core import to_jsonable_python
 from dinokit.data import InputError
 from dinokit.data.functions import load_function, names_function
 from dinokit.data.settings import Settings, require_known, unknown_name
+from dinokit.pde.isolation import IsolatedModel
+from dinokit.pde.ranks import world
 from dinokit.pde.solver_settings import SolverSettings
 
 PRESETS = ("wells", "line", "convection", "hyperelasticity")
@@ -31,6 +34,8 @@ def load_problem(name: str, /, **settings: Any) -> Any:
 
 def build_problem(name: str, settings: Mapping[str, Any], *, reserved: Collection[str] = ()) -> Any:
     """Do the work of `load_problem`, for a caller that has the settings `reserved` of its own."""
+    if importlib.util.find_spec("dolfin") is not None and world().size > 1:
+        return IsolatedModel(partial(build_problem, name, dict(settings), reserved=set(reserved)))
     function, label = _find(name)
     kind = _settings_of(function)
     if clash := sorted(set(kind.model_fields) & {*reserved, "problem"}):

@@ -1,8 +1,7 @@
 """What every linear solver offers."""
 
 from abc import ABC, abstractmethod
-from typing import TypeAlias
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from scipy import sparse

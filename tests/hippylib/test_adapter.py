@@ -49,10 +49,16 @@ def test_a_dataset_matches_the_fenicsx_preset(tmp_path, preset):
 def test_rank_counts_give_identical_arrays(tmp_path):
     for ranks in (1, 2):
         words = "generate", EXAMPLE, "--samples", 12, "--set", "cells=8"
-        dinokit(*words, "--out", tmp_path / str(ranks), ranks=ranks).succeeded()
+        basis = "--set", "jacobians=basis", "--set", "input_rank=9", "--set", "pilot_samples=4"
+        dinokit(*words, *basis, "--out", tmp_path / str(ranks), ranks=ranks).succeeded()
     one, two = open_dataset(tmp_path / "1"), open_dataset(tmp_path / "2")
-    for name in ("parameters", "outputs", "jacobians"):
+    for name in ("parameters", "outputs", "jacobians", "jacobian_norms"):
         assert np.array_equal(getattr(one, name)[:], getattr(two, name)[:])
+
+
+def test_a_bad_setting_on_two_ranks_gives_one_message(tmp_path):
+    words = "generate", EXAMPLE, "--samples", 2, "--set", "cels=8", "--out", tmp_path
+    dinokit(*words, ranks=2).refused("nearest is 'cells'")
 
 
 def test_derivatives_and_old_linearizations():
