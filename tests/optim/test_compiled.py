@@ -181,3 +181,19 @@ def test_without_a_working_compiler_the_update_runs_eagerly(
         monkeypatch.setenv("CC", compiler)
     assert_same(run(optim.NGNMD, compile=True)[0], run(optim.NGNMD, compile=False)[0])
     assert caplog.text.count("runs uncompiled") == 1
+
+
+def test_state_in_huge_pages_survives_a_checkpoint(tmp_path):
+    torch.manual_seed(0)
+    x, gradients = torch.zeros(2**20 + 5, requires_grad=True), torch.randn(2, 2**20 + 5)
+    saver, x.grad = optim.NGNMD([x]), gradients[0]
+    saver.step(loss=1e3)
+    torch.save(saver.state_dict(), tmp_path / "state.pt")
+    y = x.detach().clone().requires_grad_()
+    loader = optim.NGNMD([y])
+    loader.load_state_dict(torch.load(tmp_path / "state.pt"))
+    x.grad = y.grad = gradients[1]
+    for optimizer in (saver, loader):
+        optimizer.step(loss=1e3)
+    assert_same(y, x)
+    assert (tmp_path / "state.pt").stat().st_size < 2.01 * x.nbytes
