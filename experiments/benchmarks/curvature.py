@@ -1,6 +1,7 @@
 """A whole training step of DAN, with a Hessian probe every 10 steps, against Adam's."""
 
 import copy
+import statistics
 from collections.abc import Callable
 from functools import partial
 
@@ -48,17 +49,18 @@ def run(*, quick: bool = False, device: str = "cpu") -> list[Row]:
             label: waiting(_period(copy.deepcopy(model).to(device), build, batches), device)
             for label, build in _OPTIMIZERS.items()
         }
-        seconds = median_seconds(periods, rounds=rounds)
+        # Ratios are taken within a round, since the machine's speed can change between two.
+        times = [median_seconds(periods, rounds=1, warmup=int(k == 0)) for k in range(rounds)]
         rows += [
             {
                 "model": name,
                 "batch": shape[0],
                 "optimizer": label,
-                "mean step (ms)": 1e3 * seconds[label] / _PERIOD,
-                "times Adam": seconds[label] / seconds["Adam"],
-                "times fused Adam": seconds[label] / seconds["fused Adam"],
+                "mean step (ms)": 1e3 * statistics.median(t[label] for t in times) / _PERIOD,
+                "times Adam": statistics.median(t[label] / t["Adam"] for t in times),
+                "times fused Adam": statistics.median(t[label] / t["fused Adam"] for t in times),
             }
-            for label in seconds
+            for label in periods
         ]
     return rows
 
