@@ -27,7 +27,7 @@ def read(path):
         return arrays | json.loads(file.attrs["summary"])
 
 
-def test_each_method_needs_only_the_model_file(model, observed, tmp_path):
+def test_inference_needs_only_the_model_file(model, observed, tmp_path):
     code = """
 import sys
 sys.modules.update(dict.fromkeys(["dolfinx", "ufl", "mpi4py", "petsc4py", "numba"]))

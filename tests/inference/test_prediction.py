@@ -134,7 +134,9 @@ def test_an_operator_of_a_whole_field(command, tmp_path):
         fitted = predict(operator, file["map"][:]).outputs[0]
         assert file["outputs_at_map"][:] == pytest.approx(fitted, abs=1e-5)
         assert fitted == pytest.approx(observed, abs=0.01)
-    command("propagate", model, "--out", tmp_path / "spread", "--correct", "line").succeeded()
+    command(
+        "propagate", model, "--out", tmp_path / "spread", "--correct", "line", "--solves", 20
+    ).succeeded()
     with h5py.File(tmp_path / "spread" / "statistics.h5") as file:
         assert all((low <= high + 1e-12).all() for low, high in pairwise(file["quantiles"]))
         on_top = file["output_coordinates"][:, 1] > 0.999
