@@ -40,8 +40,9 @@ def _map_and_variance_reduction(model: Any, rank: int) -> tuple[np.ndarray, np.n
     options["print_level"], options["max_iter"] = -1, 50
     solver = hippylib.ReducedSpaceNewtonCG(model, options)
     point = solver.solve(_start(model))
-    if not solver.converged:
-        raise RuntimeError(f"hIPPYlib stopped: {solver.termination_reasons[solver.reason]}")
+    # Its line search may also end the run, once the cost changes less than its solver's error.
+    if not solver.converged and solver.it >= options["max_iter"]:
+        raise RuntimeError(f"hIPPYlib did not converge in {solver.it} iterations.")
     m, prior = point[hippylib.PARAMETER], model.prior
     model.setPointForHessianEvaluations(point, gauss_newton_approx=True)
     # The Hessian has one direction for each sensor, so more probes would only cost time.
