@@ -20,9 +20,9 @@ demo: env
 	$(call in,$(ENV)) dinokit run --out runs/demo
 
 test: lint types
-	$(call in,$(ENV)) pytest
+	$(call in,$(ENV)) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-test-hippylib: env env-hippylib
+test-hippylib: env .envs/hippylib/.torch
 	FENICSX_DINOKIT='$(call in,$(ENV)) dinokit' \
 		$(call in,$(HIPPYLIB_ENV)) pytest -o addopts=--import-mode=importlib tests/hippylib
 
@@ -44,6 +44,11 @@ env-hippylib: .envs/hippylib/.installed
 
 .envs/hippylib/.created: environment-hippylib.yml
 	$(call create,$(HIPPYLIB_ENV))
+
+# Only inference needs torch there, and conda-forge has no recent one beside legacy FEniCS.
+.envs/hippylib/.torch: .envs/hippylib/.installed
+	"$(@D)/bin/python" -m pip install --quiet torch==2.13.0
+	touch $@
 
 .envs/%/.installed: .envs/%/.created pyproject.toml
 	"$(@D)/bin/python" -m pip install --quiet --no-deps --no-build-isolation --editable .

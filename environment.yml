@@ -34,6 +34,7 @@ dependencies:
   - transformers
   - accelerate
   - pytest
+  - pytest-xdist
   - hypothesis
   - ruff
   - mypy

@@ -30,7 +30,6 @@ def plot_training(folder: Path, data: Dataset, results: Mapping[str, TrainingRes
 
 def save(figure: Figure, path: Path) -> None:
     """Write a figure as a PNG file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(image := io.BytesIO(), format="png", dpi=110)
     write_atomically(path, image.getbuffer())
 

@@ -11,10 +11,9 @@ import numpy as np
 
 from dinokit.cli.display import file_size
 from dinokit.data import Description, InputError
-from dinokit.data.files import PARTIAL
+from dinokit.data.files import PARTIAL, publishing
 from dinokit.data.lazy import LazyArray
 from dinokit.data.progress import Progress
-from dinokit.data.results import publishing
 from dinokit.operators.inference.physics import description_of
 from dinokit.operators.inference.prediction import Prediction, predict_in_batches
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dinokit.data.tables import _UNIT, _number, _split
+from dinokit.data.tables import plain_name, read_number, split_rows
 
 AXES = ("x", "y", "z")
 _LABEL = re.compile(
@@ -30,7 +30,7 @@ def is_label(name: str) -> bool:
 def column_names(path: Path) -> list[str]:
     """Return the header of a table as `read_table` spells it, or nothing."""
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    rows = [] if "\0" in text else _split(text)
+    rows = [] if "\0" in text else split_rows(text)
     data = [at for at, (line, cells) in enumerate(rows) if line > 0 and _has_number(cells)]
     if not data:
         return []
@@ -44,7 +44,7 @@ def column_names(path: Path) -> list[str]:
     # A comment is the header only if it fits exactly, since it may be any sentence.
     headers = [c for line, c in rows[:start] if len(c) == width or (len(c) > width and line > 0)]
     headers = [cells for cells in headers if len(set(cells)) == len(cells)] or headers
-    return [_UNIT.sub("", cell).lower() for cell in headers[-1]] if headers else []
+    return [plain_name(cell) for cell in headers[-1]] if headers else []
 
 
 def numbered(names: list[str], size: int | None) -> list[str]:
@@ -63,4 +63,4 @@ def counts_rows(values: np.ndarray) -> bool:
 
 
 def _has_number(cells: list[str]) -> bool:
-    return any(_number(cell) is not None for cell in cells)
+    return any(read_number(cell) is not None for cell in cells)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 from dinokit.data.errors import DinokitError, InputError
@@ -11,15 +12,22 @@ PARTIAL = ".partial"
 
 
 def write_atomically(path: Path, content: bytes | memoryview, *, overwrite: bool = True) -> None:
-    """Write under a temporary name, flush to the disk and rename.
+    """Write a whole file through `publishing`."""
+    with publishing(path, overwrite=overwrite) as partial:
+        partial.write_bytes(content)
+
+
+@contextlib.contextmanager
+def publishing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a temporary name to write to. If all goes well, flush that file and rename it.
 
     Without `overwrite`, the first of several writers wins and the others change nothing.
     """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as file:
             os.fsync(file.fileno())
         if not overwrite:
             # A link never replaces a file. A file system without links gets the rename below.
@@ -29,11 +37,12 @@ def write_atomically(path: Path, content: bytes | memoryview, *, overwrite: bool
             partial.replace(path)
     except OSError as error:
         raise DinokitError(
-            f"Cannot write {path}: {error.strerror}. Files that were finished are intact: "
-            "put that right and run the same command again."
+            f"Cannot write {path}: {error.strerror or error}. Files that were finished are "
+            "intact: put that right and run the same command again."
         ) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def require_own_folder(folder: Path, marker: str, kind: str) -> None:

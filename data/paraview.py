@@ -10,8 +10,7 @@ import numpy as np
 import scipy
 
 from dinokit.data.description import Description
-from dinokit.data.files import write_atomically
-from dinokit.data.results import publishing
+from dinokit.data.files import publishing, write_atomically
 
 _Nodes = Sequence[Sequence[int]]
 """For each node of a VTK cell, the vertices of the Basix cell whose mean it is."""

@@ -1,38 +1,16 @@
-"""Files of results, which appear whole or not at all and may be larger than memory."""
+"""Files of results, which appear whole or not at all."""
 
-import contextlib
-import os
-import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from dinokit.data.errors import DinokitError
-from dinokit.data.files import PARTIAL, write_atomically
+from dinokit.data.files import write_atomically
 from dinokit.data.hdf5 import creating
-
-
-@contextlib.contextmanager
-def publishing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name for a writer that needs one, and rename the file if all goes well."""
-    partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}{PARTIAL}{path.suffix}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise DinokitError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray | None], **attributes: str) -> None:
     """Write an HDF5 file with the arrays that are not None."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with creating(path) as file:
         file.attrs.update(attributes)
         for name, array in arrays.items():

@@ -30,7 +30,7 @@ def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> np.
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV (UTF-8).")
-    rows = _split(text)
+    rows = split_rows(text)
     header, rows, places = _find_columns(rows, columns)
     if not rows:
         raise InputError(f"{path} has no rows of numbers.")
@@ -43,14 +43,14 @@ def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> np.
                 f"{len(header or rows[0][1])}. Use one separator, and a point for decimals."
             )
         for column, place in enumerate(places):
-            number = _number(cells[place])
+            number = read_number(cells[place])
             if number is None or not math.isfinite(number):
                 raise InputError(f"{path}, line {line}: {cells[place]!r} is not a finite number.")
             table[row, column] = number
     return table[: len(rows)]
 
 
-def _split(text: str) -> list[_Row]:
+def split_rows(text: str) -> list[_Row]:
     """Return the line number and cells of each row that has any."""
     lines = [(n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
     # `numpy.savetxt` writes its header as a comment.
@@ -72,6 +72,11 @@ def _split(text: str) -> list[_Row]:
     return rows
 
 
+def plain_name(cell: str) -> str:
+    """Return a header's cell in lower case, without its unit."""
+    return _UNIT.sub("", cell).lower()
+
+
 def _is_comment(line: str) -> bool:
     return line.lstrip().startswith("#") and not _SPREADSHEET_ERROR.match(line.lstrip())
 
@@ -81,7 +86,7 @@ def _find_columns(
 ) -> tuple[list[str], list[_Row], list[int]]:
     """Return the header that names `columns` (or nothing), the data rows and the cells to read."""
     for at, (_, cells) in enumerate(rows if columns else ()):
-        names = [_UNIT.sub("", cell).lower() for cell in cells]
+        names = [plain_name(cell) for cell in cells]
         if all(names.count(column) == 1 for column in columns):
             body = [row for row in rows[at + 1 :] if row[0] > 0]
             return cells, body, [names.index(column) for column in columns]
@@ -98,14 +103,14 @@ def _find_columns(
 
 
 def _is_text(cells: list[str]) -> bool:
-    words = [cell for cell in cells if cell and _number(cell) is None]
+    words = [cell for cell in cells if cell and read_number(cell) is None]
     looks_numeric = any(
         _SPREADSHEET_ERROR.match(word) or re.fullmatch(r"[-+.]?\d\S*", word) for word in words
     )
     return 2 * len(words) > sum(map(bool, cells)) and not looks_numeric
 
 
-def _number(cell: str) -> float | None:
+def read_number(cell: str) -> float | None:
     """Read a number. A comma that was not the separator is a decimal comma."""
     cell = cell.replace("\N{MINUS SIGN}", "-")
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):

@@ -7,9 +7,8 @@ updated together and written back. A block's state is one flat tensor for each k
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import chain
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,15 +23,6 @@ State = dict[str, Any]
 # Sizes in weights: from which a parameter stands alone, and up to which a pack grows.
 _CPU_SIZES = (1 << 15, 1 << 16)
 _ACCELERATOR_SIZES = (1 << 21, 1 << 24)
-
-
-class Places(NamedTuple):
-    """Parameters, the layout that they had when their state was laid out, and each kind of it."""
-
-    params: list[Tensor]
-    shapes: list[torch.Size]
-    strides: list[tuple[int, ...]]
-    states: list[list[Tensor]]
 
 
 class Block:
@@ -57,14 +47,6 @@ class Block:
         self._holders = [state for _ in kinds for state in states]
         self._kinds = [kind for kind in kinds for _ in states]
         self._views = list(map(dict.get, self._holders, self._kinds))
-        dense = self._order is not None or all(part.is_contiguous() for part in parts)
-        self.places = None
-        """Where the parameters lie, if each one's memory is in the order of its state."""
-        if dense and not (self._sharded or self._complex):
-            views = [self._unflatten(flat, parts) for flat in self.flat.values()]
-            self.places = Places(
-                params, [p.shape for p in params], [p.stride() for p in params], views
-            )
 
     def is_current(self, state: Mapping[Tensor, State]) -> bool:
         """Return whether nobody has moved the parameters or replaced their state."""
@@ -131,17 +113,6 @@ class Kinship:
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks, self.first = blocks, blocks[0]
         self.size = sum(block.size for block in blocks)
-        self.places = None
-        """The places of all blocks together, if all have them."""
-        each = [block.places for block in blocks if block.places is not None]
-        if len(each) == len(blocks):
-            params, shapes, strides, states = zip(*each, strict=True)
-            self.places = Places(
-                [*chain(*params)],
-                [*chain(*shapes)],
-                [*chain(*strides)],
-                [[*chain(*views)] for views in zip(*states, strict=True)],
-            )
 
 
 def by_kinship(blocks: list[Block]) -> list[Kinship]:

@@ -11,9 +11,10 @@ from torch.optim.optimizer import ParamsT
 from . import scalars
 from .base import LossOptimizer
 from .blocks import Block, Kinship, by_kinship, make_blocks
+from .compilation import worth_compiling
 from .guard import check_step
 from .kernel import Coefficients, Form
-from .passes import Passes, worth_compiling
+from .passes import Passes
 from .ranks import Distributed
 from .scalars import Scalar, as_tensor, positive_part, ratio, select
 from .step_sizes import GroupSums, Move, decoupled_moves

@@ -6,9 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from . import kernel, scalars
+from . import compilation, kernel
 from .blocks import Kinship
-from .compiled import accelerator, host
 from .kernel import Arrays, Coefficients, Direction, Form
 from .scalars import Scalar
 
@@ -17,11 +16,6 @@ _PIECE_PER_THREAD = 1 << 16
 _ACCELERATOR_PIECE = 1 << 24
 # Up to this many weights, an eager step keeps its directions rather than compute them twice.
 _REMEMBERED_WEIGHTS = 1 << 21
-
-
-def worth_compiling(device: torch.device, weights: int, steps_taken: int) -> bool:
-    backend = host if scalars.on_host(device) else accelerator
-    return backend.worth_compiling(weights, steps_taken)
 
 
 class Passes:
@@ -38,9 +32,7 @@ class Passes:
     ) -> None:
         self.kinship, self.coefficients = kinship, coefficients
         self._form, self._diagonals = form, diagonals
-        on_host = scalars.on_host(kinship.first.device)
-        self._table = host.Table.of(kinship, diagonals) if compiled and on_host else None
-        self._compiled_on_device = compiled and accelerator.can_compile(kinship.first.device)
+        self._compiled = compiled and compilation.can_compile(kinship.first.device)
         self._remembered: list[tuple[Arrays, Direction]] = []
 
     @cached_property
@@ -50,11 +42,8 @@ class Passes:
     def measure(self) -> Iterator[list[Scalar]]:
         """Yield the sums of `kernel.summands` over parts of the weights."""
         form, c = self._form, self.coefficients
-        if self._table and (sums := self._table.run(kernel.first_pass, form, c)) is not None:
-            yield sums
-            return
-        if self._compiled_on_device:
-            yield accelerator.run(kernel.first_pass, form, c, self.gathered)
+        if self._compiled:
+            yield compilation.run(kernel.first_pass, form, c, self.gathered)
             return
         remember = self.kinship.size <= _REMEMBERED_WEIGHTS
         for piece in self._pieces():
@@ -69,11 +58,9 @@ class Passes:
         if self._remembered:
             for piece, along in self._remembered:
                 kernel.move(form, c, piece, along)
-        elif self._table and self._table.run(kernel.second_pass, form, c) is not None:
-            self._table.finish()
-            return
-        elif self._compiled_on_device:
-            accelerator.run(kernel.second_pass, form, c, self.gathered)
+        elif self._compiled:
+            # Backwards, since what was measured last may still be in the cache.
+            compilation.run(kernel.second_pass, form, c, self.gathered[::-1])
         else:
             for piece in self._pieces():
                 kernel.second_pass(form, c, piece)

@@ -12,6 +12,7 @@ import numpy as np
 from dinokit.data import Dataset, InputError, active_subspace, kle, open_dataset, pod
 from dinokit.data.files import require_own_folder
 from dinokit.data.header import HEADER_NAME, Example, Header, read_header, write_header
+from dinokit.data.parameters import open_parameter_rows
 from dinokit.data.progress import Progress, no_progress
 from dinokit.data.threads import one_thread_by_default
 from dinokit.pde import resuming
@@ -19,7 +20,6 @@ from dinokit.pde.model import Model, SolveError, describe
 from dinokit.pde.ranks import on_first_rank, together, world
 from dinokit.pde.sampling import Extent, GenerationSettings, Sampler
 from dinokit.pde.scheduling import solve_samples
-from dinokit.pde.supplied import open_parameters
 
 _FIELD_RANK = 64
 
@@ -68,7 +68,9 @@ def prepare_sampler(
         settings = settings.replace(output_rank=_FIELD_RANK)
     if settings.parameters is not None:
         path = Path(settings.parameters)
-        supplied = stack.enter_context(open_parameters(path, description.parameter_coordinates))
+        nodes = description.parameter_coordinates
+        size = None if nodes is None else len(nodes)
+        supplied = stack.enter_context(open_parameter_rows(path, size, nodes=nodes))
         if wanted.stop > len(supplied):
             raise InputError(f"{path} has {len(supplied)} samples, and {wanted.stop} are needed.")
         # The samples are not the prior's, so its covariance would weigh the errors wrongly.

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from dinokit.data import InputError
 from dinokit.data.header import Header
+from dinokit.data.lazy import LazyArray
 from dinokit.data.settings import Settings
 from dinokit.data.shards import Sample
 from dinokit.pde.model import Linearization, Model, SolveError
-from dinokit.pde.supplied import SuppliedParameters
 
 MAX_SAMPLES = 10**7
 _NORM_PROBES = 4
@@ -51,7 +51,7 @@ class Sampler:
     header: Header
     settings: GenerationSettings
     seed: int
-    supplied: SuppliedParameters | None = None
+    supplied: LazyArray | None = None
     pilot: bool = False
     """Pilot samples fit the bases, and so are kept apart from all that may become test samples."""
 

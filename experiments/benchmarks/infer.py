@@ -37,8 +37,7 @@ def run(*, quick: bool = False, device: str = "cpu", out: Path | None = None) ->
     with working_folder(out) as root:
         data = runs.dataset(root, "wells", training + test, **mesh)
         seconds = runs.trained(data, [0], **options)["seconds"]
-        folder = data.with_name(runs._name(data.name, options | {"seed": 0}))
-        operator = load_operator(folder, device=device)
+        operator = load_operator(runs.model_folder(data, 0, **options), device=device)
     spent = {"generation s": _generation_seconds(cells, training + test), "training s": seconds}
     problem = load_problem("wells", cells=cells)
     observations = observe(problem, 1 if quick else 5)

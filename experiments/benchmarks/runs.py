@@ -22,7 +22,7 @@ def trained(data: Path, seeds: Sequence[int], **settings: Any) -> dict[str, floa
     """Return the medians of the whole command's seconds and of its test errors."""
     results = []
     for seed in seeds:
-        folder = data.with_name(_name(data.name, settings | {"seed": seed}))
+        folder = model_folder(data, seed, **settings)
         if not (file := folder / "benchmark.json").exists():
             shutil.rmtree(folder, ignore_errors=True)  # A resumed run would look quicker.
             done = run_dinokit("train", data, "--out", folder, "--seed", seed, *_options(settings))
@@ -31,6 +31,11 @@ def trained(data: Path, seeds: Sequence[int], **settings: Any) -> dict[str, floa
         results.append(json.loads(file.read_text()))
     keys = "seconds", "output_error", "jacobian_error"
     return {key: statistics.median(result[key] for result in results) for key in keys}
+
+
+def model_folder(data: Path, seed: int, **settings: Any) -> Path:
+    """Return where `trained` keeps one model."""
+    return data.with_name(_name(data.name, settings | {"seed": seed}))
 
 
 def _name(stem: str, settings: dict[str, Any]) -> str:

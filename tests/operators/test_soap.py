@@ -18,7 +18,7 @@ def final_loss(build, **step):
         optimizer.zero_grad()
         errors = left.T @ (weight - target) @ right
         (loss := (errors @ torch.randn(10, 16)).square().mean()).backward()
-        optimizer.step(**{key: loss for key in step})
+        optimizer.step(**dict.fromkeys(step, loss))
         schedule.step()
     return errors.square().sum().item()
 

@@ -19,7 +19,8 @@ pickle.load = pickle.loads = pickle.Unpickler = torch.load = None
 operator, m = load_operator(sys.argv[1]), numpy.load(sys.argv[2])
 assert not operator.training
 with torch.no_grad():
-    numpy.savez(sys.argv[3], q=operator(m), J=operator.jacobian(m), x=operator.parameter_coordinates)
+    q, J = operator(m), operator.jacobian(m)
+numpy.savez(sys.argv[3], q=q, J=J, x=operator.parameter_coordinates)
 """
 
 

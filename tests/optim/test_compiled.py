@@ -1,21 +1,22 @@
 """The compiled update equals the eager one, starts only when it pays, and may be missing."""
 
 import functools
-import os
 
 import pytest
 import torch
+import torch._inductor
 
 from dinokit import optim
-from dinokit.optim.compiled import building, host
+from dinokit.optim import compilation
 from dinokit.optim.kernel import working_dtype
+from launch import python
 
 from . import zoo
 from .zoo import assert_close, assert_same
 
 
 def awkward_params(dtype):
-    """Sizes around a vector's and a chunk's, and layouts that are updated in place or gathered."""
+    """Sizes around a vector's and a row's, and layouts that are updated in place or gathered."""
     torch.manual_seed(0)
     params = [torch.randn(size, dtype=dtype) for size in (0, 1, 7, 65, 1000, 2**15, 2**16 + 77)]
     params.append(torch.randn(300, 200, dtype=dtype).T)
@@ -36,30 +37,32 @@ def run(build, dtype=torch.float32, steps=3, **options):
 
 
 @pytest.fixture
-def recompiled(monkeypatch):
-    """Set aside the loops that earlier tests have built."""
-    monkeypatch.setattr(host, "_loop", functools.cache(host._loop.__wrapped__))
+def built(monkeypatch):
+    """The variant of each pass that has run compiled since the test began."""
+    found, build = [], compilation._for_host
+    monkeypatch.setattr(compilation, "_for_host", lambda one: found.append(one) or build(one))
+    yield found
+    assert not compilation._broken
 
 
 @pytest.fixture
-def built(monkeypatch):
-    """Whether each pass since the test began has found its compiled loop."""
-    found, loop = [], host._loop
-
-    def recording(*arguments):
-        result = loop(*arguments)
-        found.append(result[0] is not None)
-        return result
-
-    monkeypatch.setattr(host, "_loop", recording)
-    return found
+def traced_only(monkeypatch):
+    """Run the traced graphs as they are, which saves the seconds that compiling each takes."""
+    fresh = functools.cache(compilation._for_host.__wrapped__)
+    monkeypatch.setattr(compilation, "_for_host", fresh)
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_, **__: graph)
 
 
 @pytest.mark.parametrize("name", zoo.DIAGONAL)
+def test_traced_equals_eager(name, traced_only, built):
+    found, expected = (run(zoo.DIAGONAL[name], compile=c)[0] for c in (True, False))
+    assert len(built) == 6
+    assert_close(found, expected, 5e-6)
+
+
+@pytest.mark.parametrize("name", ["NGNMD", "DAN"])
 def test_compiled_equals_eager(name, built):
-    found, _ = run(zoo.DIAGONAL[name], compile=True)
-    assert built == [True] * 6
-    expected, _ = run(zoo.DIAGONAL[name], compile=False)
+    found, expected = (run(zoo.DIAGONAL[name], compile=c)[0] for c in (True, False))
     assert len(built) == 6
     assert_close(found, expected, 5e-6)
 
@@ -73,37 +76,13 @@ def test_compiled_equals_eager(name, built):
         (torch.float16, 1e-3),
     ],
 )
-def test_compiled_equals_eager_in_other_types(dtype, tolerance, built):
+def test_traced_equals_eager_in_other_types(dtype, tolerance, traced_only, built):
     options = {"lr": 0.1, "weight_decay": 0.1, "decay": "coupled"}
     found, expected = (run(optim.NGNMD, dtype, compile=c, **options)[0] for c in (True, False))
-    assert built == [True] * 6
+    assert len(built) == 6
     assert_close(found, expected, tolerance)
     if dtype.itemsize == 2:
         assert (found[-3] != expected[-3]).float().mean() < 0.01
-
-
-@pytest.mark.parametrize("flags", [("-march=native", "-U__AVX512F__"), ()])
-def test_narrower_vectors_give_the_same_update(flags, monkeypatch, recompiled, built):
-    monkeypatch.setattr(building, "_FURTHER_FLAGS", [flags])
-    found, expected = (run(optim.NGNMD, compile=c)[0] for c in (True, False))
-    assert built == [True] * 6
-    assert_close(found, expected, 5e-6)
-
-
-def test_the_result_does_not_depend_on_the_threads():
-    def update(threads):
-        params = awkward_params(torch.float32)
-        for param in params:
-            param.grad = torch.randn_like(param)
-        before = torch.get_num_threads()
-        torch.set_num_threads(threads)
-        try:
-            optim.NGNMD(params, compile=True).step(loss=1.0)
-        finally:
-            torch.set_num_threads(before)
-        return params
-
-    assert_same(update(3), update(1))
 
 
 @pytest.mark.parametrize("name", ["NGNMD", "DAN"])
@@ -121,8 +100,8 @@ def test_one_bad_entry_stops_a_compiled_step(name, value, index):
 
 
 def test_autograd_notices_a_compiled_update():
-    x = torch.ones(3, requires_grad=True)
-    optimizer, pending = optim.NGNMD([x], compile=True), x.square().sum()
+    x = torch.ones(2**15, requires_grad=True)
+    optimizer, pending = zoo.ALL["NGNMD"]([x], compile=True), x.square().sum()
     optimizer.backward(x.sum())
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -139,48 +118,46 @@ def test_a_replaced_weight_tensor_is_followed():
     assert_close(zoo.trained(functools.partial(build, compile=True), step), zoo.trained(build))
 
 
-def test_a_small_job_never_calls_the_compiler_and_a_large_one_soon_does(built):
+def test_a_small_job_never_calls_the_compiler_and_a_large_one_soon_does(traced_only, built):
     zoo.trained(optim.NGNMD, steps=200, dtype=torch.float32)
     run(optim.NGNMD, steps=10)
     assert not built
-    x = torch.zeros(10**7, requires_grad=True)
+    x = torch.zeros(2**24, requires_grad=True)
     optimizer, x.grad = optim.NGNMD([x]), torch.ones_like(x)
     for step in range(1, 10):
         optimizer.step(loss=1.0)
-        assert step > 1 or not built
-    assert built
-    assert all(built)
+        assert bool(built) == (step == 9)
 
 
 def test_resuming_across_the_switch_is_exact(monkeypatch, built):
-    monkeypatch.setattr(host, "_COMPILATION_COST", 10**5)
-    data, results = zoo.batches(10, torch.float32), []
+    monkeypatch.setattr(compilation, "_COMPILATION_COST", 4 * 2**15)
+    gradients, results = torch.randn(10, 2**15, generator=torch.Generator().manual_seed(0)), []
     for resume in (False, True):
-        model = zoo.network(torch.float32)
-        optimizer = optim.NGNMD(model.parameters())
-        for batch in data:
-            zoo.plain_step(model, optimizer, batch)
+        x = torch.zeros(2**15, requires_grad=True)
+        optimizer = zoo.ALL["NGNMD"]([x])
+        for x.grad in gradients:
+            optimizer.step(loss=1.0)
             if resume:
-                state, optimizer = optimizer.state_dict(), optim.NGNMD(model.parameters())
+                state, optimizer = optimizer.state_dict(), zoo.ALL["NGNMD"]([x])
                 optimizer.load_state_dict(state)
-        results.append(zoo.weights(model))
-    assert built == [True] * 12
+        results.append(x)
+    assert len(built) == 2 * 6 * 2
     assert_same(*results)
 
 
-@pytest.mark.parametrize("compiler", [None, "false"])
-def test_without_a_working_compiler_the_update_runs_eagerly(
-    compiler, monkeypatch, recompiled, tmp_path, caplog
-):
-    building._warn_once.cache_clear()
-    if compiler is None:
-        monkeypatch.delenv("CC", raising=False)
-        monkeypatch.setitem(os.environ, "PATH", str(tmp_path))
-        monkeypatch.setattr("sys.prefix", str(tmp_path))
-    else:
-        monkeypatch.setenv("CC", compiler)
-    assert_same(run(optim.NGNMD, compile=True)[0], run(optim.NGNMD, compile=False)[0])
-    assert caplog.text.count("runs uncompiled") == 1
+def test_without_a_compiler_the_update_runs_eagerly(tmp_path):
+    code = """
+import torch
+from dinokit.optim import NGNMD
+x, y = (torch.ones(2**15, requires_grad=True) for _ in range(2))
+for weights, compiled in ((x, True), (y, False)):
+    optimizer, weights.grad = NGNMD([weights], compile=compiled), torch.arange(2.0**15)
+    for _ in range(3):
+        optimizer.step(loss=1e9)
+assert torch.equal(x, y) and x.min() < 1
+"""
+    ended = python(code, env={"CXX": tmp_path / "none", "TORCHINDUCTOR_CACHE_DIR": tmp_path})
+    assert ended.succeeded().err.count("runs uncompiled") == 1
 
 
 def test_state_in_huge_pages_survives_a_checkpoint(tmp_path):

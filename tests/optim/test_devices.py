@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dinokit import optim
-from dinokit.optim.compiled import accelerator
+from dinokit.optim import compilation
 
 from . import zoo
 from .zoo import assert_close, assert_same, loss_of, plain_step, snapshot, trained
@@ -54,11 +54,10 @@ def test_device_passes_are_traced_whole_and_once(name, as_on_accelerator, monkey
 
     expected = trained(zoo.ALL[name])
     as_on_accelerator()
-    monkeypatch.setattr(accelerator, "_DEVICES", ("cpu",))
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    accelerator._variant.cache_clear()
+    compilation._for_accelerator.cache_clear()
     assert_close(trained(partial(zoo.ALL[name], compile=True)), expected)
-    accelerator._variant.cache_clear()
+    compilation._for_accelerator.cache_clear()
     assert len(graphs) == 2
 
 
@@ -120,7 +119,7 @@ def test_compiled_equals_eager_on_cuda(name):
         trained(partial(zoo.ALL[name], compile=c), dtype=torch.float32, device="cuda")
         for c in (True, False)
     )
-    assert not accelerator._broken
+    assert not compilation._broken
     assert_close(found, expected, 1e-5)
 
 
