@@ -24,7 +24,6 @@ _EXTRA_OF = {
 _FROM_CONDA = {
     "fenics-dolfinx=0.11 petsc4py": ("dolfinx", "ufl", "basix", "ffcx", "petsc4py"),
     "python-gmsh": ("gmsh",),
-    "tensorboard": ("tensorboard",),
     "scikit-learn": ("sklearn",),
 }
 
@@ -91,6 +90,8 @@ def _how_to_install(module: str) -> str | None:
     for packages, modules in _FROM_CONDA.items():
         if module in modules:
             return f"Run: conda install -c conda-forge {packages}"
+    if module in ("tensorboard", "pytorch_optimizer"):
+        return f"Run: pip install {module}"
     if module in ("dolfin", "hippylib"):
         return "Use the environment of environment-hippylib.yml."
     return None

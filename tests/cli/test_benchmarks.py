@@ -11,6 +11,8 @@ import pytest
         ("step", "like for like"),
         ("train", "sooner by"),
         ("accuracy", "without Jacobians"),
+        ("optimizers", "dinokit SOAP update ms"),
+        ("infer", "vmap(jacrev) ms"),
     ],
 )
 def test_a_benchmark_runs_at_its_quick_size(command, name, column):
@@ -18,7 +20,8 @@ def test_a_benchmark_runs_at_its_quick_size(command, name, column):
     values = [row[column] for row in rows if column in row]
     assert values
     assert min(values) > 0
-    assert all(row.get("Jacobians differ by", 0) < 1e-6 for row in rows)
+    tolerance = 1e-5 if name == "infer" else 1e-6  # Operators work in float32.
+    assert all(row.get("Jacobians differ by", 0) < tolerance for row in rows)
 
 
 @pytest.mark.cuda

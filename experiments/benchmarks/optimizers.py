@@ -1,0 +1,88 @@
+"""The `fast` recipe on `line` with each optimizer, judged on validation samples."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from dinokit.data import open_dataset
+from dinokit.data.progress import no_progress
+from dinokit.experiments.benchmarks.commands import working_folder
+from dinokit.experiments.benchmarks.runs import dataset
+from dinokit.experiments.benchmarks.timing import Row, median_seconds
+from dinokit.operators import (
+    DivergedError,
+    Operator,
+    TrainingSettings,
+    build_operator,
+    reduce_samples,
+)
+from dinokit.operators.devices import choose_device
+from dinokit.operators.training.loop import Loop
+from dinokit.operators.training.optimizers import build_optimizer
+from dinokit.operators.training.team import Team
+
+_MIDDLE_RATES = {
+    "soap": 7e-3,
+    "ngnsoap": 2e-2,
+    "muon": 1e-2,
+    "adam": 1e-2,
+    "ngnmd": 1e-2,
+    "ngndan": 0.1,
+    "dan": 0.1,
+}
+_STEPS_PER_REFRESH = 20
+
+
+def run(*, quick: bool = False, device: str = "cpu", out: Path | None = None) -> list[Row]:
+    """Give every optimizer the same epochs at three rates. No test sample is read."""
+    test, validation, training = (5, 5, 20) if quick else (500, 250, 4250)
+    s = TrainingSettings(recipe="fast", epochs=1 if quick else 12)
+    with working_folder(out) as root:
+        mesh = {"cells": 8} if quick else {}
+        data = open_dataset(dataset(root, "line", test + validation + training, **mesh))
+        judging = data.subset(slice(test, test + validation))
+        fitting = data.subset(slice(test + validation, test + validation + training))
+        operator = build_operator(fitting, s)
+        samples = [reduce_samples(operator, part, s) for part in (fitting, judging)]
+    s, team = s.resolved(training, has_jacobians=True), Team(choose_device(device))
+
+    def trial(name: str, lr: float) -> Row:
+        settings = s.replace(optimizer=name, lr=lr)
+        loop = Loop(copy.deepcopy(operator).to(team.device), samples[0], samples[1], settings, team)
+        row: Row = {"optimizer": name, "lr": lr}
+        try:
+            loop.run(save=lambda: None, log=lambda row: None, progress=no_progress)
+        except DivergedError:
+            return row | dict.fromkeys(["output error", "Jacobian error", "seconds"], "diverged")
+        last = {key: value or 0.0 for key, value in loop.history[-1].items()}
+        row["output error"] = last["validation_output_error"]
+        return row | {
+            "Jacobian error": last["validation_jacobian_error"],
+            "seconds": last["seconds"],
+        }
+
+    factors = (1.0,) if quick else (1 / 3, 1.0, 3.0)
+    rows = [trial(name, lr * factor) for name, lr in _MIDDLE_RATES.items() for factor in factors]
+    return [*rows, _soap_row(operator, s, rounds=1 if quick else 5)]
+
+
+def _soap_row(operator: Operator, settings: TrainingSettings, *, rounds: int) -> Row:
+    """Time SOAP's update alone on the CPU, in float32, beside that of `pytorch-optimizer`."""
+    from pytorch_optimizer import SOAP
+
+    ours, theirs = (list(copy.deepcopy(operator).parameters()) for _ in range(2))
+    optimizers = {
+        "dinokit": build_optimizer(list(ours), settings, torch.float32),
+        "pytorch-optimizer": SOAP(theirs, precondition_frequency=_STEPS_PER_REFRESH),
+    }
+    for param in (*ours, *theirs):
+        param.grad = torch.randn_like(param)
+
+    def steps(optimizer: torch.optim.Optimizer) -> None:
+        for _ in range(_STEPS_PER_REFRESH):
+            optimizer.step()
+
+    seconds = median_seconds({k: partial(steps, o) for k, o in optimizers.items()}, rounds=rounds)
+    return {f"{k} SOAP update ms": 1e3 * time / _STEPS_PER_REFRESH for k, time in seconds.items()}
