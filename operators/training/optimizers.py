@@ -16,7 +16,8 @@ from dinokit.operators.settings import TrainingSettings
 from dinokit.operators.training.soap import SOAP
 
 _WARMUP, _DECAY = 0.08, 1.2
-_SOAP: dict[str, Any] = {"lr": 7e-3, "betas": (0.85, 0.95), "weight_decay": 0.3}
+_SOAP_RATE, _FULL_BATCH = 7e-3, 120
+_SOAP: dict[str, Any] = {"betas": (0.85, 0.95), "weight_decay": 0.3}
 
 
 class _Muon(torch.optim.AdamW):
@@ -78,8 +79,11 @@ def build_optimizer(
     """Build the optimizer that resolved settings name, with its own default for what they leave."""
     name = optimizer_name(settings.optimizer or "")
     given = {"lr": settings.lr, "weight_decay": settings.weight_decay}
-    options = {key: value for key, value in given.items() if value is not None}
-    options |= {"products": products} if name.endswith("soap") else {}  # type: ignore[dict-item]
+    options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    if name.endswith("soap"):
+        # The noise of a small batch makes the full rate unstable.
+        share = min(1.0, (settings.batch_size or _FULL_BATCH) / _FULL_BATCH) ** 0.6
+        options = {"products": products, "lr": _SOAP_RATE * share} | options
     if "betas" in (extra := dict(settings.optimizer_options)):
         extra["betas"] = tuple(extra["betas"])
     try:
