@@ -1,5 +1,7 @@
 """The loop over epochs, and the state from which it resumes."""
 
+import copy
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -22,9 +24,12 @@ from dinokit.optim import GeometricGrowth, GrowingBatchSampler, NormTest
 
 Row = dict[str, float | None]
 
+logger = logging.getLogger(__name__)
+
 _VALIDATIONS = 20
 _STEPS_BETWEEN_CHECKS = 10
-_BLOW_UP = 1e3
+_BLOW_UP = 100.0
+_RESTARTS = 3
 _LARGEST_GROWTH = 8
 
 
@@ -55,9 +60,19 @@ class Loop:
         self._step = self._used = 0
         self._seconds = self._first_loss = 0.0
         self._loss_sum = torch.zeros((), device=team.device)
+        self._restarts, self._first_weights = 0, copy.deepcopy(dict(operator.reduced.state_dict()))
+        self._start = copy.deepcopy(self._progress())
 
     def state(self) -> dict[str, Any]:
         """Return all that a resumed run needs beside the operator."""
+        return self._progress() | {"restarts": (self._restarts, self._first_weights)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Undo `state`."""
+        self._restarts, self._first_weights = state["restarts"]
+        self._go_to(state)
+
+    def _progress(self) -> dict[str, Any]:
         return {
             "optimizer": self.stepper.optimizer.state_dict(),
             "sampler": self._sampler.state_dict(),
@@ -66,8 +81,7 @@ class Loop:
             "loss_sum": self._loss_sum,
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Undo `state`."""
+    def _go_to(self, state: dict[str, Any]) -> None:
         self.stepper.optimizer.load_state_dict(state["optimizer"])
         self._sampler.load_state_dict(state["sampler"])
         self.history, self._loss_sum = state["history"], state["loss_sum"].to(self._team.device)
@@ -76,7 +90,28 @@ class Loop:
     def run(
         self, *, save: Callable[[], None], log: Callable[[Row], None], progress: Progress
     ) -> None:
-        """Train to the end. `save` is called now and then, and only while the run is healthy."""
+        """Train to the end. `save` is called now and then, and only while the run is healthy.
+
+        A run that diverges at a rate which the user did not choose starts again at half of it.
+        """
+        s = self._settings
+        is_chosen = s.lr is not None or "lr" in s.optimizer_options or s.recipe == "paper"
+        while True:
+            try:
+                return self._attempt(save, log, progress)
+            except DivergedError as error:
+                if is_chosen or self._restarts == _RESTARTS:
+                    rate = self._rates[0] / 2**self._restarts
+                    raise DivergedError(f"{error} Use a lower --lr than {rate:g}.") from error
+                if self._team.rank == 0:
+                    logger.warning("%s It starts again at half the rate.", error)
+            self._restarts += 1
+            self._operator.reduced.load_state_dict(self._first_weights)
+            self._go_to(copy.deepcopy(self._start))
+
+    def _attempt(
+        self, save: Callable[[], None], log: Callable[[Row], None], progress: Progress
+    ) -> None:
         self._operator.train()
         total = self._count * self._epochs
         saved_at = ticked_at = time.monotonic()
@@ -107,7 +142,7 @@ class Loop:
 
     def _take_step(self, rows: Tensor, total: int) -> None:
         span = self._used / total, (self._used + len(rows)) / total
-        factor = rate_factor(self._settings.schedule, *span)
+        factor = rate_factor(self._settings.schedule, *span) / 2**self._restarts
         for group, rate in zip(self.stepper.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
         try:
@@ -132,9 +167,7 @@ class Loop:
 
     def _diverged(self, sign: str) -> DivergedError:
         epoch = min(len(self.history) + 1, self._epochs)
-        return DivergedError(
-            f"Training diverged in epoch {epoch}: {sign}. Use a lower --lr than {self._rates[0]:g}."
-        )
+        return DivergedError(f"Training diverged in epoch {epoch}: {sign}.")
 
     def _end_epoch(self, loss: float) -> Row:
         epoch, optimizer = len(self.history) + 1, self.stepper.optimizer

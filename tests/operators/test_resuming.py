@@ -8,6 +8,7 @@ import torch
 import own_network
 from dinokit.data.errors import StoppedError
 from dinokit.operators import load_operator, train
+from dinokit.operators.training import optimizers
 from launch import DINOKIT, finish, run, start, wait_until
 
 SMALL = {"width": 8, "depth": 1, "epochs": 4, "batch_size": 7, "device": "cpu"}
@@ -46,6 +47,26 @@ def test_a_run_stopped_twice_equals_an_unbroken_one(toy_data, tmp_path, choice):
     weights = resumed.operator.state_dict(), whole.operator.state_dict()
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert timeless(resumed.history) == timeless(whole.history)
+
+
+def test_a_default_rate_that_diverges_is_halved_also_across_a_stop(
+    toy_data, tmp_path, monkeypatch, caplog
+):
+    settings = SMALL | {"batch_size": 120, "epochs": 40, "precision": "float32"}
+
+    def stop_after_a_restart(stage, done, total):
+        if caplog.records and done == 30:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(optimizers, "_SOAP_RATE", 1.0)
+    with pytest.raises(StoppedError):
+        train(toy_data, tmp_path, progress=stop_after_a_restart, **settings)
+    resumed = train(toy_data, tmp_path, **settings)
+    restarts = caplog.text.count("starts again at half the rate")
+    assert restarts > 0
+    direct = train(toy_data, lr=1.0 / 2**restarts, **settings)
+    weights = resumed.operator.state_dict(), direct.operator.state_dict()
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_a_killed_command_resumes_to_the_same_model(toy_data, tmp_path, command):
