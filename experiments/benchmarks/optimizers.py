@@ -28,9 +28,9 @@ _MIDDLE_RATES = {
     "ngnsoap": 2e-2,
     "muon": 1e-2,
     "adam": 1e-2,
-    "ngnmd": 1e-2,
-    "ngndan": 0.1,
-    "dan": 0.1,
+    "ngnmd": 3e-3,
+    "ngndan": 2e-2,
+    "dan": 3e-3,
 }
 _STEPS_PER_REFRESH = 20
 

@@ -49,14 +49,18 @@ def _catalogue() -> dict[str, Callable[..., Optimizer]]:
     exported = {name.lower(): getattr(optim, name) for name in optim.__all__}
     ours = {k: v for k, v in exported.items() if isinstance(v, type) and issubclass(v, Optimizer)}
     del ours["lossoptimizer"]
+    # Gradients grow fast as the last layer leaves zero, and a slow second moment lags behind them.
+    ngnmd = partial(optim.NGNMD, lr=3e-3, betas=(0.9, 0.95))
     return ours | {
         "soap": partial(SOAP, **_SOAP),
         "ngnsoap": partial(SOAP, **_SOAP, ngn=True),
         "muon": partial(_Muon, lr=1e-2, weight_decay=0.1),
         "adam": partial(torch.optim.AdamW, lr=1e-3, weight_decay=0.0, fused=True),
         "sgd": partial(torch.optim.SGD, lr=1e-2),
-        "ngnmdv1": partial(optim.NGNMD, version=1),
-        "ngnmdv2": partial(optim.NGNMD, version=2),
+        "ngnmd": ngnmd,
+        "ngnmdv1": ngnmd,
+        "ngnmdv2": partial(ngnmd, version=2),
+        "ngndan": partial(optim.NGNDAN, lr=2e-2),
     }
 
 

@@ -7,7 +7,7 @@ from dinokit.data import open_dataset
 from dinokit.operators import load_operator
 from launch import dinokit
 
-RUN = "run", "line", "--samples", 60, "--epochs", 25, "--set", "cells=6", "--device", "cpu"
+RUN = "run", "line", "--samples", 60, "--epochs", 80, "--set", "cells=6", "--device", "cpu"
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_info_describes_data_and_model(run, command):
     data = json.loads(command("info", run[0] / "data", "--verify", "--json").succeeded().out)
     assert (data["samples"], data["parameters"], data["verified"]) == (60, 49, True)
     model = json.loads(command("info", run[0], "--json").succeeded().out)
-    assert (model["dataset"], model["training"]["epochs"]) == (data["settings"], 25)
+    assert (model["dataset"], model["training"]["epochs"]) == (data["settings"], 80)
 
 
 def test_a_full_state_trains_and_is_measured_in_the_mass_norm(command, tmp_path):

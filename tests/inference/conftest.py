@@ -61,5 +61,5 @@ def closed_form():
 def model(toy_data, tmp_path_factory):
     """The folder of a short run on the toy data."""
     out = tmp_path_factory.mktemp("inference") / "model"
-    train(toy_data, out, recipe="fast", width=32, depth=2, epochs=30, device="cpu")
+    train(toy_data, out, recipe="fast", width=32, depth=2, epochs=30, lr=8e-3, device="cpu")
     return out

@@ -26,6 +26,8 @@ from dinokit.operators.training.optimizers import optimizer_names, rate_factor
 from launch import ROOT
 
 SMALL = {"width": 16, "depth": 2, "epochs": 6, "device": "cpu"}
+BRISK = SMALL | {"lr": 8e-3}
+"""The default rate suits runs of thousands of steps, and these have a few hundred."""
 
 
 def assert_same_weights(first, second):
@@ -61,7 +63,7 @@ def test_training_learns_and_jacobians_help(trained, toy_data, linear_error):
     ids=lambda choice: "-".join(getattr(v, "__name__", str(v)) for v in choice.values()),
 )
 def test_each_choice_beats_the_linear_model(toy_data, linear_error, choice):
-    result = train(toy_data, **SMALL | {"epochs": 40} | choice)
+    result = train(toy_data, **BRISK | {"epochs": 50} | choice)
     assert result.test.output_error < 0.7 * linear_error
 
 
@@ -80,7 +82,7 @@ def test_each_optimizer_lowers_the_loss(toy_data, name):
 
 @pytest.mark.parametrize("growth", ["geometric", "norm-test"])
 def test_batches_grow(toy_data, growth):
-    history = train(toy_data, batch_growth=growth, batch_size=4, **SMALL).history
+    history = train(toy_data, batch_growth=growth, batch_size=4, **BRISK | {"epochs": 12}).history
     sizes = [row["batch_size"] for row in history]
     assert sizes == sorted(sizes)
     assert sizes[-1] > 4
@@ -140,14 +142,14 @@ def test_samples_on_disk_train_as_those_in_memory(toy_data, monkeypatch):
 def test_plain_tensors_in_any_units(toy_data, linear_error, scale, offset):
     m, q, jacobians = map(torch.tensor, toy_data[:].values())
     arrays = {"parameters": m * scale + offset, "outputs": q * scale, "jacobians": jacobians}
-    found = train(arrays, **SMALL | {"epochs": 15}).test
+    found = train(arrays, **BRISK | {"epochs": 30}).test
     assert found.output_error < 0.7 * linear_error
     assert "no prior" in found.jacobian_norm
 
 
 def test_data_without_jacobians(tmp_path, linear_error):
     data = toy.write_dataset(tmp_path, 300, jacobians=False)
-    found = train(data, **SMALL | {"epochs": 20}).test
+    found = train(data, **BRISK | {"epochs": 20}).test
     assert found.output_error < 2 * linear_error
     assert found.jacobian_error is None
     with pytest.raises(InputError, match="has no Jacobians"):
@@ -156,7 +158,7 @@ def test_data_without_jacobians(tmp_path, linear_error):
 
 def test_a_folder_of_hippyflow_trains(tmp_path):
     data = import_dataset(ROOT / "tests" / "reference" / "hippyflow_full", tmp_path)
-    history = train(data, **SMALL | {"epochs": 100}).history
+    history = train(data, **BRISK | {"epochs": 100}).history
     assert history[-1]["loss"] < 0.5 * history[0]["loss"]
 
 
