@@ -17,6 +17,7 @@ Sample = Mapping[str, np.ndarray]
 """`parameters` and `outputs`, and where they are stored `jacobians` and `jacobian_norms`."""
 
 _REMEDY = "Run the same `dinokit generate` again to remake its samples, or delete the file."
+_LARGE_ROW = 2**17  # From so many bytes on, a call for each row costs less than stacking them.
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,11 @@ class ShardWriter:
             file.attrs["failures"] = json.dumps(failures)
             checksums = file.create_group("checksums")
             for key in next(iter(samples.values()), ()):
-                rows = np.stack([sample[key] for sample in samples.values()])
-                file[key] = rows
+                rows = [sample[key] for sample in samples.values()]
+                if rows[0].nbytes < _LARGE_ROW:
+                    file[key] = np.stack(rows)
+                else:
+                    array = file.create_dataset(key, (len(rows), *rows[0].shape), rows[0].dtype)
+                    for place, row in enumerate(rows):
+                        array[place] = row
                 checksums[key] = np.array([checksum(row) for row in rows], dtype=np.uint32)

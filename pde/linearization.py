@@ -46,7 +46,7 @@ class ProblemLinearization:
         if len(self._m) < len(self.value):
             return np.ascontiguousarray(self._factor.sandwich(self._observe, self._coupling))
         loads = sparse.csr_array(self._observe.T)
-        return self._factor.sandwich(self._coupling_transposed, loads, transpose=True).T.copy()
+        return self._factor.sandwich(self._coupling_transposed, loads, transpose=True).T
 
     @cached_property
     def _factor(self) -> Factor:

@@ -70,7 +70,10 @@ def newton(
         u, taken, steps = u + damping * step, taken + 1, [step]
 
         while damping == 1.0 and (step := _broyden_step(steps, correction)).size:
-            if relative(step) <= settings.tolerance:
+            # Steps that go on shrinking at the slower of the last two rates add up to this error.
+            sizes = [_norm(one) for one in (*steps[-2:], step)]
+            rate = max(later / earlier for earlier, later in pairwise(sizes))
+            if relative(step) * (rate / (1 - rate) if rate < 0.5 else 1.0) <= settings.tolerance:
                 return u + step
             if taken >= settings.max_steps:
                 break

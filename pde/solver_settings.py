@@ -9,7 +9,7 @@ class SolverSettings(Settings):
     """The settings of Newton's method and of its linear solver."""
 
     tolerance: float = Field(default=1e-10, gt=0, lt=1)
-    """Stop when the Newton correction is this small, relative to the state."""
+    """Stop when the estimated error is this small, relative to the state."""
     max_steps: int = Field(default=100, ge=1)
     """Counts every update of the state, with a new factorization or without."""
     petsc: str = ""

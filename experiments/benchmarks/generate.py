@@ -11,7 +11,7 @@ from dinokit.experiments.benchmarks.plain_fenicsx import PlainFenicsx
 from dinokit.experiments.benchmarks.timing import Row, median_seconds
 from dinokit.pde import load_problem
 
-_PRESETS = {"line": (40, 2000), "wells": (64, 1000)}
+_PRESETS = {"line": (40, 3000), "wells": (64, 1000)}
 _OTHERS = [("convection", 48), ("hyperelasticity", 24), *(("wells", n) for n in (16, 32, 128, 256))]
 
 
