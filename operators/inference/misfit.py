@@ -136,15 +136,13 @@ class SurrogateMisfit:
 
     def sensitivity(self, x: np.ndarray) -> np.ndarray:
         """Return dr/dx, not rotated, at one point."""
-        return self._sensitivity(self._surrogate.tensor(x[None]), self._matrix)
+        return self._linearized(x, self._matrix)[1]
 
-    @torch.no_grad()
     def at(self, x: np.ndarray) -> Local | None:
-        point = self._surrogate.tensor(x[None])
-        r = self._rotated(point)[0].cpu().numpy()
-        if not np.isfinite(r).all():
-            return None
-        return Local(r, lambda: self._sensitivity(point, self._short_matrix))
+        # Nearly every point is accepted, so one pass gives its derivative too.
+        change, rows = self._linearized(x, self._short_matrix)
+        r = self._short_offset + change
+        return Local(r, lambda: rows) if np.isfinite(r).all() else None
 
     def evaluate(self, x: Tensor, *, gradients: bool) -> tuple[Tensor, Tensor]:
         with torch.set_grad_enabled(gradients):
@@ -160,7 +158,7 @@ class SurrogateMisfit:
         self._offset, self._matrix = offset, matrix
         both = np.column_stack([matrix, offset])
         both = np.linalg.qr(both, mode="r") if len(both) > both.shape[1] else both
-        self._short_matrix = both[:, :-1]
+        self._short_offset, self._short_matrix = both[:, -1], both[:, :-1]
         self._short = self._surrogate.tensor(both[:, -1]), self._surrogate.tensor(both[:, :-1].T)
 
     def _terms(self, x: Tensor) -> Tensor:
@@ -171,14 +169,16 @@ class SurrogateMisfit:
         return torch.addmm(self._short[0], self._terms(x), self._short[1])
 
     @torch.no_grad()
-    def _sensitivity(self, point: Tensor, matrix: np.ndarray) -> np.ndarray:
+    def _linearized(self, x: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return weights y(x) + linear x, for the two parts of `matrix`, and its derivative."""
         surrogate = self._surrogate
         weights, linear = np.hsplit(matrix, [rank := surrogate.outputs.rank])
         is_tall = len(weights) > rank
         directions = surrogate.tensor(np.eye(rank) if is_tall else weights)
-        rows = surrogate.rows(point, directions, self._dtype)[0].cpu().numpy()
+        found = surrogate.with_rows(surrogate.tensor(x[None]), directions, self._dtype)
+        y, rows = (part[0].cpu().numpy() for part in found)
         rows = weights @ rows if is_tall else rows
-        return rows + linear if linear.size else rows
+        return (weights @ y + linear @ x, rows + linear) if linear.size else (weights @ y, rows)
 
     @staticmethod
     def _variation(surrogate: Surrogate, noise: np.ndarray) -> float:

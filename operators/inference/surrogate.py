@@ -41,10 +41,10 @@ class Surrogate:
         """Return y (batch, rank) in float64, from the network in the precision `dtype`."""
         return self._network(dtype)(self._inputs(x).to(dtype)).double()
 
-    def rows(self, x: Tensor, directions: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return `directions @ dy/dx` (batch, k, size), for directions (k, rank)."""
-        rows = self._network(dtype)(self._inputs(x).to(dtype), directions.to(dtype)[None])[1]
-        return rows.double() @ self._to_inputs.T
+    def with_rows(self, x: Tensor, directions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return y and `directions @ dy/dx` (batch, k, size), for directions (k, rank)."""
+        y, rows = self._network(dtype)(self._inputs(x).to(dtype), directions.to(dtype)[None])
+        return y.double(), rows.double() @ self._to_inputs.T
 
     def _inputs(self, x: Tensor) -> Tensor:
         return torch.addmm(self._shift, x, self._to_inputs)
