@@ -50,7 +50,7 @@ def _catalogue() -> dict[str, Callable[..., Optimizer]]:
     ours = {k: v for k, v in exported.items() if isinstance(v, type) and issubclass(v, Optimizer)}
     del ours["lossoptimizer"]
     # Gradients grow fast as the last layer leaves zero, and a slow second moment lags behind them.
-    ngnmd = partial(optim.NGNMD, lr=3e-3, betas=(0.9, 0.95))
+    ngnmd = partial(optim.NGNMD, lr=1e-3, betas=(0.9, 0.95))
     return ours | {
         "soap": partial(SOAP, **_SOAP),
         "ngnsoap": partial(SOAP, **_SOAP, ngn=True),
@@ -60,6 +60,7 @@ def _catalogue() -> dict[str, Callable[..., Optimizer]]:
         "ngnmd": ngnmd,
         "ngnmdv1": ngnmd,
         "ngnmdv2": partial(ngnmd, version=2),
+        "dan": partial(optim.DAN, lr=1e-2),
         "ngndan": partial(optim.NGNDAN, lr=2e-2),
     }
 
