@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from dinokit.data.gaussian import factor_definite
+
 
 @dataclass(frozen=True)
 class Description:
@@ -37,6 +39,17 @@ class Description:
         """The name of the norm in which Jacobians are measured."""
         return "Frobenius (no prior)" if self.prior_stiffness is None else "prior-weighted"
 
+    def difference(self, other: "Description", side: str) -> str | None:
+        """Say how the other's "parameter" or "output" points differ from these, an operator's."""
+        ours, theirs = (getattr(about, f"{side}_coordinates") for about in (self, other))
+        if ours is None or theirs is None:
+            return None
+        if len(ours) != len(theirs):
+            return f"it has {len(theirs)} {side} entries, and the operator has {len(ours)}"
+        if ours.shape != theirs.shape or np.abs(ours - theirs).max() > 1e-6 * np.abs(ours).max():
+            return f"its {side}s lie at other points than the operator's, or in another order"
+        return None
+
     def apply_covariance(self, block: np.ndarray) -> np.ndarray:
         """Return C @ block, for a block (dM, k)."""
         if self.prior_weight is None:
@@ -58,10 +71,7 @@ class Description:
     @cached_property
     def _stiffness(self) -> Any:
         assert self.prior_stiffness is not None
-        options = {"SymmetricMode": True}
-        return sparse.linalg.splu(
-            self.prior_stiffness.tocsc(), "MMD_AT_PLUS_A", 0.0, options=options
-        )
+        return factor_definite(self.prior_stiffness)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the factorization behind when a dataset goes to a worker process."""

@@ -57,12 +57,12 @@ class SparsePrior(GaussianPrior):
 
     @cached_property
     def _solver(self) -> Any:
-        return _factor(self._stiffness)
+        return factor_definite(self._stiffness)
 
     @cached_property
     def _weight_root(self) -> sparse.csr_array:
         """R with R R^T = W. Without pivoting, the LU factors of W are L and D L^T."""
-        factor = _factor(self._weight)
+        factor = factor_definite(self._weight)
         root = factor.L @ sparse.diags_array(np.sqrt(factor.U.diagonal()))
         return sparse.csr_array(root)[factor.perm_r]
 
@@ -102,6 +102,7 @@ class DensePrior(GaussianPrior):
         return np.einsum("ij,ij->i", self._root, self._root)
 
 
-def _factor(matrix: sparse.csr_array) -> Any:
+def factor_definite(matrix: sparse.csr_array) -> Any:
+    """Return the LU factors of a symmetric positive definite matrix, without pivoting."""
     options = {"SymmetricMode": True}
     return scipy.sparse.linalg.splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0, options=options)

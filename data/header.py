@@ -62,7 +62,6 @@ _GROUPS: dict[str, type] = {
 
 def write_header(folder: Path, header: Header) -> None:
     """Create the folder and its header, unless another job has done so first."""
-    folder.mkdir(parents=True, exist_ok=True)
     with hdf5.creating(folder / HEADER_NAME, overwrite=False) as file:
         file.attrs["settings"] = json.dumps(header.settings, sort_keys=True)
         file.attrs["fingerprint"] = header.fingerprint

@@ -90,14 +90,9 @@ def require_same_spaces(operator: Operator, data: Dataset) -> None:
         "output": (len(operator.output_mean), data.outputs.shape[1], "set of sensors or mesh"),
     }
     for side, (size, given, what) in sides.items():
-        ours, theirs = (getattr(x.description, f"{side}_coordinates") for x in (operator, data))
-        cause = None
+        cause = operator.description.difference(data.description, side)
         if size != given:
             cause = f"its {side}s have {given} entries, and the operator's have {size}"
-        elif ours is not None and theirs is not None:
-            tolerance = 1e-6 * np.abs(ours).max()
-            if ours.shape != theirs.shape or np.abs(ours - theirs).max() > tolerance:
-                cause = f"its {side}s lie at other points than the operator's, or in another order"
         if cause:
             raise DatasetError(
                 f"{data.path} comes from another {what}: {cause}. Use data made with the "

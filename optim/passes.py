@@ -1,7 +1,6 @@
 """The two passes of a step over blocks that share their coefficients, eager or compiled."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -31,13 +30,10 @@ class Passes:
         compiled: bool,
     ) -> None:
         self.kinship, self.coefficients = kinship, coefficients
-        self._form, self._diagonals = form, diagonals
+        self._form = form
+        self.gathered = [block.gather(diagonals) for block in kinship.blocks]
         self._compiled = compiled and compilation.can_compile(kinship.first.device)
         self._remembered: list[tuple[Arrays, Direction]] = []
-
-    @cached_property
-    def gathered(self) -> list[Arrays]:
-        return [block.gather(self._diagonals) for block in self.kinship.blocks]
 
     def measure(self) -> Iterator[list[Scalar]]:
         """Yield the sums of `kernel.summands` over parts of the weights."""

@@ -83,7 +83,6 @@ def export(
         files = [out / f"operator{suffix}" for suffix in suffixes]
     operator = options.read_operator(model, "cpu", network)
     contents = [exported_bytes(operator, file.suffix, jacobian=jacobian) for file in files]
-    files[0].parent.mkdir(parents=True, exist_ok=True)
     for file, content in zip(files, contents, strict=True):
         write_atomically(file, content)
     for name in () if is_file else ("parameter_coordinates", "output_coordinates"):

@@ -121,16 +121,8 @@ def require_outputs(value: np.ndarray, size: int) -> np.ndarray:
 
 def _require_same_points(ours: Description, theirs: Description) -> None:
     for side, what in (("parameter", "mesh"), ("output", "set of sensors")):
-        a, b = (getattr(about, f"{side}_coordinates") for about in (ours, theirs))
-        if a is None or b is None:
-            continue
-        if len(a) != len(b):
-            cause = f"it has {len(b)} {side} entries, and the operator has {len(a)}"
-        elif a.shape != b.shape or np.abs(a - b).max() > 1e-6 * np.abs(a).max():
-            cause = f"its {side}s lie at other points than the operator's, or in another order"
-        else:
-            continue
-        raise InputError(
-            f"The problem has another {what} than the operator: {cause}. Build it with the "
-            "settings that `dinokit info` shows for the model."
-        )
+        if cause := ours.difference(theirs, side):
+            raise InputError(
+                f"The problem has another {what} than the operator: {cause}. Build it with the "
+                "settings that `dinokit info` shows for the model."
+            )

@@ -41,7 +41,6 @@ class RunFolder:
 
     def claim(self, record: Mapping[str, Any]) -> None:
         """Create the folder and note which run it belongs to."""
-        self.path.mkdir(parents=True, exist_ok=True)
         write_atomically(self._record, json.dumps(record, indent=2).encode())
 
     def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
