@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import toy
-from dinokit.data import DatasetError, open_dataset
+from dinokit.data import DatasetError, import_dataset, open_dataset
 from dinokit.data.shards import ShardWriter
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -48,6 +48,12 @@ def test_indexing_follows_numpy(toy_data, key):
 def test_batches_of_a_subset_hold_each_row_once(toy_data, rows, size):
     parts = [batch.indices for batch in toy_data.subset(rows).batches(size)]
     assert [int(i) for part in parts for i in part] == list(range(200))[rows]
+
+
+def test_large_rows_come_back_whole(tmp_path):
+    m = np.random.default_rng(0).standard_normal((3, 2**15))
+    data = import_dataset({"parameters": m, "outputs": m[:, :2]}, tmp_path)
+    assert np.array_equal(data.parameters[:], m)
 
 
 def test_a_row_past_the_end_is_an_index_error(toy_data):

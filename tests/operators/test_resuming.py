@@ -12,6 +12,8 @@ from dinokit.operators.training import optimizers
 from launch import DINOKIT, finish, run, start, wait_until
 
 SMALL = {"width": 8, "depth": 1, "epochs": 4, "batch_size": 7, "device": "cpu"}
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+TORCHRUN += ("--local-addr=127.0.0.1",)
 
 
 def words(settings):
@@ -69,6 +71,27 @@ def test_a_default_rate_that_diverges_is_halved_also_across_a_stop(
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_the_loss_keeps_the_gradient_sync_of_ddp(toy_data, tmp_path):
+    (script := tmp_path / "ddp.py").write_text("""
+import sys, torch
+from dinokit.data import open_dataset
+from dinokit.operators import build_operator, derivative_informed_loss, reduce_samples
+torch.distributed.init_process_group("gloo")
+data = open_dataset(sys.argv[1]).subset(slice(20))
+operator = build_operator(data)
+samples, params = reduce_samples(operator, data), list(operator.parameters())
+for param in params:
+    param.data += 0.01 * torch.randn_like(param)
+model = torch.nn.parallel.DistributedDataParallel(operator.reduced)
+whole = torch.autograd.grad(derivative_informed_loss(operator.reduced, samples), params)
+own = samples.take(torch.arange(torch.distributed.get_rank(), 20, 2))
+derivative_informed_loss(model, own).backward()
+torch.testing.assert_close(tuple(param.grad for param in params), whole)
+torch.distributed.destroy_process_group()
+""")
+    run(*TORCHRUN, script, toy_data.path).succeeded()
+
+
 def test_a_killed_command_resumes_to_the_same_model(toy_data, tmp_path, command):
     settings = SMALL | {"epochs": 20, "checkpoint_seconds": 0}
     process = start(*DINOKIT, "train", toy_data.path, "--out", tmp_path, *words(settings))
@@ -92,9 +115,8 @@ def test_a_killed_command_resumes_to_the_same_model(toy_data, tmp_path, command)
 )
 def test_two_ranks_equal_one_process(toy_data, tmp_path, choice):
     settings = SMALL | {"precision": "float32", "directions": 2, "epochs": 2} | choice
-    launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
     job = "-m", "dinokit.cli", "train", toy_data.path, "--out", tmp_path, *words(settings)
-    printed = run(*launcher, "--local-addr=127.0.0.1", *job).succeeded().out
+    printed = run(*TORCHRUN, *job).succeeded().out
     assert printed.count("The worst samples") == 1
     alone, m = train(toy_data, **settings).operator, toy_data.parameters[:20]
     pair = load_operator(tmp_path).value_and_jacobian(m)

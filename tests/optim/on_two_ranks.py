@@ -141,6 +141,7 @@ def scenarios(folder):
         yield ("ddp_with_hessian_batch", name), partial(ddp_with_hessian_batch, build)
     for name, build in zoo.LOSS_ONLY.items():
         yield ("fsdp_resumed", name), partial(fsdp_resumed, build, folder / name)
+    yield ("fsdp_compiled", "NGNMD"), partial(fsdp, partial(zoo.ALL["NGNMD"], compile=True))
     for kind in ("ddp", "no_sync", "fsdp"):
         yield ("noise", kind), partial(noise, kind)
     yield "line_search", ddp_with_line_search

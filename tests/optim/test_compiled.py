@@ -76,7 +76,7 @@ def test_compiled_equals_eager(name, built):
         (torch.float16, 1e-3),
     ],
 )
-def test_traced_equals_eager_in_other_types(dtype, tolerance, traced_only, built):
+def test_compiled_equals_eager_in_other_types(dtype, tolerance, built):
     options = {"lr": 0.1, "weight_decay": 0.1, "decay": "coupled"}
     found, expected = (run(optim.NGNMD, dtype, compile=c, **options)[0] for c in (True, False))
     assert len(built) == 6

@@ -48,6 +48,7 @@ CASES = {
     "ddp_with_hessian_batch": zoo.CURVATURE,
     "fsdp": zoo.LOSS_ONLY,
     "fsdp_resumed": zoo.LOSS_ONLY,
+    "fsdp_compiled": ["NGNMD"],
 }
 
 
