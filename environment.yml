@@ -30,6 +30,8 @@ dependencies:
   - python-gmsh
   - vtk-base
   - scikit-learn
+  - torchvision
+  - pillow
   - lightning
   - transformers
   - accelerate
@@ -38,6 +40,11 @@ dependencies:
   - hypothesis
   - ruff
   - mypy
+  # The manual
+  - sphinx
+  - myst-parser
+  - furo
+  # Installing
   - setuptools
   - pip
   - pip:
