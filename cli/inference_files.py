@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from dinokit.cli import inference_plots
-from dinokit.cli.plots import save
 from dinokit.data import Description
+from dinokit.data.figures import write_figure
 from dinokit.data.paraview import FieldWriter
 from dinokit.data.results import write_columns
 from dinokit.operators import OutputStatistics, Posterior
@@ -31,7 +31,7 @@ def write_posterior(out: Path, posterior: Posterior) -> None:
         if (figure := draw(posterior)) is None:
             (out / "plots" / f"{name}.png").unlink(missing_ok=True)
         else:
-            save(figure, out / "plots" / f"{name}.png")
+            write_figure(figure, out / "plots" / f"{name}.png")
 
 
 def write_statistics(out: Path, found: OutputStatistics) -> None:
@@ -44,7 +44,7 @@ def write_statistics(out: Path, found: OutputStatistics) -> None:
     points = found.description.output_coordinates
     write_columns(out / "statistics.csv", points, columns)
     _write_fields(out / "statistics.vtu", columns, points, found.description)
-    save(inference_plots.statistics_figure(found), out / "plots" / "statistics.png")
+    write_figure(inference_plots.statistics_figure(found), out / "plots" / "statistics.png")
 
 
 def _write_fields(

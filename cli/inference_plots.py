@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from matplotlib.figure import Figure
 
-from dinokit.cli.plots import draw_field, panels
+from dinokit.cli.plots import draw_field
 from dinokit.data import Description
+from dinokit.data.figures import panels
 from dinokit.operators import OutputStatistics, Posterior
 
 _CHAINS_SHOWN = 4

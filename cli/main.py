@@ -54,6 +54,7 @@ def _run() -> None:
     from dinokit.cli.commands import (
         benchmark,
         datasets,
+        experiment,
         inference,
         info,
         pipeline,
@@ -78,6 +79,7 @@ def _run() -> None:
     app.command()(inference.propagate)
     app.command()(prediction.export)
     app.command()(info.info)
+    app.command()(experiment.experiment)
     app.command()(benchmark.benchmark)
     logging.basicConfig(format="%(message)s")
     app(prog_name="dinokit")

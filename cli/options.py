@@ -33,6 +33,7 @@ Network = Annotated[
     str | None,
     Option(metavar="FILE.py:FUNCTION", help="What built the network, if it is your own."),
 ]
+Quick = Annotated[bool, Option("--quick", help="A tiny size, to see that it runs.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

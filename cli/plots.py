@@ -1,6 +1,5 @@
 """The pictures that `train` and `run` leave."""
 
-import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 
 from dinokit.data import Dataset, Description
-from dinokit.data.files import write_atomically
+from dinokit.data.figures import finish, panels, write_figure
 from dinokit.operators import Operator, TrainingResult
 
 _POINTS_SHOWN = 5000
@@ -20,27 +19,12 @@ _POINTS_SHOWN = 5000
 def plot_training(folder: Path, data: Dataset, results: Mapping[str, TrainingResult]) -> None:
     """Draw a sample, the first result's spectra, and every result's curves and predictions."""
     first = next(iter(results.values()))
-    save(sample_figure(data), folder / "sample.png")
-    save(spectrum_figure(first.operator), folder / "spectrum.png")
-    save(learning_figure(results), folder / "learning.png")
+    write_figure(sample_figure(data), folder / "sample.png")
+    write_figure(spectrum_figure(first.operator), folder / "spectrum.png")
+    write_figure(learning_figure(results), folder / "learning.png")
     if first.test is not None:
         test = data.subset(np.isin(data.indices, first.test.indices))
-        save(prediction_figure(test, results), folder / "predictions.png")
-
-
-def save(figure: Figure, path: Path) -> None:
-    """Write a figure as a PNG file."""
-    figure.savefig(image := io.BytesIO(), format="png", dpi=110)
-    write_atomically(path, image.getbuffer())
-
-
-def panels(count: int) -> tuple[Figure, list[Any]]:
-    """Return a figure with a row of axes. Fixed margins are much quicker than a layout engine."""
-    figure = Figure(figsize=(4.8 * count, 3.9))
-    margins = {"left": 0.17 / count, "right": 1 - 0.08 / count, "bottom": 0.14, "top": 0.91}
-    return figure, list(
-        figure.subplots(1, count, squeeze=False, gridspec_kw=margins | {"wspace": 0.3})[0]
-    )
+        write_figure(prediction_figure(test, results), folder / "predictions.png")
 
 
 def draw_field(axes: Any, values: np.ndarray, nodes: np.ndarray | None, mesh: Description) -> None:
@@ -95,7 +79,7 @@ def spectrum_figure(operator: Operator) -> Figure:
         if len(values):
             axes.semilogy(np.arange(1, len(values) + 1), values / values[0], label=f"{label} basis")
     axes.set(title="Spectra", xlabel="direction", ylabel="eigenvalue / largest")
-    _finish(axes)
+    finish(axes)
     return figure
 
 
@@ -114,7 +98,7 @@ def learning_figure(results: Mapping[str, TrainingResult]) -> Figure:
             points = np.array([(line["epoch"], line[key]) for line in rows if line[key]])
             axes.semilogy(*points.reshape(-1, 2).T, ".-", markersize=4, label=label)
         axes.set(title=titles[key], xlabel="epoch")
-        _finish(axes)
+        finish(axes)
     return figure
 
 
@@ -132,12 +116,6 @@ def prediction_figure(test: Dataset, results: Mapping[str, TrainingResult]) -> F
         right.plot(true[shown], predicted - true[shown], ".", **style)
     left.set(title="Held-out outputs", xlabel="true", ylabel="predicted")
     right.set(title="Their errors", xlabel="true", ylabel="predicted - true")
-    _finish(left)
-    _finish(right)
+    finish(left)
+    finish(right)
     return figure
-
-
-def _finish(axes: Any) -> None:
-    axes.grid(alpha=0.3)
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(markerscale=2).set_zorder(20)

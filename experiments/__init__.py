@@ -1,1 +1,3 @@
-"""Speed benchmarks and experiments."""
+"""The papers' experiments, and benchmarks of speed and accuracy."""
+
+NAMES = ("dino", "hessian-averaging", "adaptive-sampling", "ngn-toys", "vision", "language")

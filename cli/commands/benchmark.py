@@ -19,7 +19,7 @@ _NAMES = (
 
 def benchmark(
     name: Annotated[str, Argument(help=f"One of: {', '.join(_NAMES)}.")],
-    quick: Annotated[bool, Option("--quick", help="A tiny size, to see that it runs.")] = False,
+    quick: options.Quick = False,
     device: Annotated[str | None, Option(help="cpu or cuda.", show_default="cpu")] = None,
     out: Annotated[
         Path | None, Option(help="Keep datasets and models here, and reuse them next time.")

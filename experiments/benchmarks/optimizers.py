@@ -7,19 +7,15 @@ from pathlib import Path
 import torch
 
 from dinokit.data import open_dataset
-from dinokit.data.progress import no_progress
 from dinokit.experiments.benchmarks.commands import working_folder
 from dinokit.experiments.benchmarks.runs import dataset
 from dinokit.experiments.benchmarks.timing import Row, median_seconds
+from dinokit.experiments.operator_runs import OperatorRuns
 from dinokit.operators import (
-    DivergedError,
     Operator,
     TrainingSettings,
-    build_operator,
-    reduce_samples,
 )
 from dinokit.operators.devices import choose_device
-from dinokit.operators.training.loop import Loop
 from dinokit.operators.training.optimizers import build_optimizer
 from dinokit.operators.training.team import Team
 
@@ -44,19 +40,14 @@ def run(*, quick: bool = False, device: str = "cpu", out: Path | None = None) ->
         data = open_dataset(dataset(root, "line", test + validation + training, **mesh))
         judging = data.subset(slice(test, test + validation))
         fitting = data.subset(slice(test + validation, test + validation + training))
-        operator = build_operator(fitting, s)
-        samples = [reduce_samples(operator, part, s) for part in (fitting, judging)]
-    s, team = s.resolved(training, has_jacobians=True), Team(choose_device(device))
+        runs = OperatorRuns(fitting, judging, s, Team(choose_device(device)))
 
     def trial(name: str, lr: float) -> Row:
-        settings = s.replace(optimizer=name, lr=lr)
-        loop = Loop(copy.deepcopy(operator).to(team.device), samples[0], samples[1], settings, team)
+        operator, history = runs.train(optimizer=name, lr=lr)
         row: Row = {"optimizer": name, "lr": lr}
-        try:
-            loop.run(save=lambda: None, log=lambda row: None, progress=no_progress)
-        except DivergedError:
+        if operator is None:
             return row | dict.fromkeys(["output error", "Jacobian error", "seconds"], "diverged")
-        last = {key: value or 0.0 for key, value in loop.history[-1].items()}
+        last = {key: value or 0.0 for key, value in history[-1].items()}
         row["output error"] = last["validation_output_error"]
         return row | {
             "Jacobian error": last["validation_jacobian_error"],
@@ -65,7 +56,7 @@ def run(*, quick: bool = False, device: str = "cpu", out: Path | None = None) ->
 
     factors = (1.0,) if quick else (1 / 3, 1.0, 3.0)
     rows = [trial(name, lr * factor) for name, lr in _MIDDLE_RATES.items() for factor in factors]
-    return [*rows, _soap_row(operator, s, rounds=1 if quick else 5)]
+    return [*rows, _soap_row(runs.untrained, runs.settings, rounds=1 if quick else 5)]
 
 
 def _soap_row(operator: Operator, settings: TrainingSettings, *, rounds: int) -> Row:

@@ -1,0 +1,142 @@
+"""Runs an experiment by its name, and writes its numbers and figures.
+
+A module of `studies` has a class `Options`, and `run(sweep, options, data)` for its `Report`.
+"""
+
+import contextlib
+import importlib
+import json
+import multiprocessing
+import os
+import platform
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dinokit.data import DinokitError, InputError
+from dinokit.data.figures import write_figure
+from dinokit.data.files import require_own_folder, write_atomically
+from dinokit.data.progress import Progress, no_progress
+from dinokit.data.settings import unknown_name
+from dinokit.experiments import NAMES
+from dinokit.experiments.study import Report, StudySettings
+from dinokit.experiments.sweep import Sweep, as_json
+from dinokit.operators.training.team import Team, joining
+
+_MARKER = "experiment.txt"
+_MOST_WORKERS = 8
+
+
+def run_experiment(
+    name: str,
+    out: str | os.PathLike[str],
+    *,
+    data: Path | None = None,
+    device: str | None = None,
+    workers: int | None = None,
+    progress: Progress = no_progress,
+    **settings: Any,
+) -> Report:
+    """Run or resume an experiment, and leave `results.json` and its figures in the folder `out`.
+
+    `workers` processes share the trials: by default one for each core, if the trials are light and
+    run on a CPU. Under `torchrun` this is collective, and all processes train each model together.
+    """
+    study, folder = _study(name), Path(out)
+    options = study.Options(**(study.Options.QUICK if settings.get("quick") else {}) | settings)
+    if data is not None and not data.exists():
+        raise InputError(f"{data} does not exist. Give --data the path of the experiment's data.")
+    with joining(device) as team:
+        count = _worker_count(workers, options, team)
+        team.on_first(lambda: _require_free(folder, name))
+        sweep = Sweep(folder, team, progress)
+        team.on_first(lambda: write_atomically(folder / _MARKER, f"{name}\n".encode()))
+        with _helpers(count - 1, name, folder, options, data, team.device):
+            report = study.run(sweep, options, data)
+        team.on_first(lambda: _write(report, name, options, sweep))
+    return report
+
+
+def _study(name: str) -> ModuleType:
+    if name not in NAMES:
+        raise unknown_name("experiment", name, NAMES)
+    return importlib.import_module(f"dinokit.experiments.studies.{name.replace('-', '_')}")
+
+
+def _require_free(folder: Path, name: str) -> None:
+    require_own_folder(folder, _MARKER, "experiment")
+    marker = folder / _MARKER
+    if marker.exists() and marker.read_bytes().strip() != name.encode():
+        raise InputError(f"{folder} holds another experiment than {name}. Give another --out.")
+
+
+def _worker_count(workers: int | None, options: StudySettings, team: Team) -> int:
+    if workers is None:
+        shares = team.size == 1 and team.device.type == "cpu" and options.is_light
+        return min(torch.get_num_threads(), _MOST_WORKERS) if shares and not options.quick else 1
+    if workers < 1 or (workers > 1 and team.size > 1):
+        raise InputError(f"--workers is {workers}. Give at least 1, and just 1 under torchrun.")
+    return workers
+
+
+@contextlib.contextmanager
+def _helpers(count: int, *arguments: Any) -> Iterator[None]:
+    """Have further processes take trials from the same folder, with an equal share of threads."""
+    threads = torch.get_num_threads()
+    share = max(1, threads // (count + 1))
+    spawn = multiprocessing.get_context("spawn")
+    processes = [spawn.Process(target=_help, args=(share, *arguments)) for _ in range(count)]
+    torch.set_num_threads(share)
+    try:
+        for process in processes:
+            process.start()
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        for process in processes:
+            if process.pid is not None:
+                process.kill()  # Every file is written whole or not at all.
+                process.join()
+
+
+def _help(
+    threads: int,
+    name: str,
+    folder: Path,
+    options: StudySettings,
+    data: Path | None,
+    device: torch.device,
+) -> None:
+    def end_with_parent() -> None:
+        if (parent := multiprocessing.parent_process()) is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(threads)
+    # The first process meets the same error, and reports it.
+    with contextlib.suppress(DinokitError, OSError, ImportError), joining(str(device)) as team:
+        _study(name).run(Sweep(folder, team), options, data)
+
+
+def _write(report: Report, name: str, options: StudySettings, sweep: Sweep) -> None:
+    device = sweep.team.device
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    results = {
+        "experiment": name,
+        "settings": options.model_dump(),
+        "hardware": hardware,
+        "processes_per_trial": sweep.team.size,
+        "torch": torch.__version__,
+        "seconds_of_all_trials": round(sweep.seconds),
+        "tables": report.tables | report.details,
+    }
+    for title, figure in report.figures.items():
+        write_figure(figure, sweep.folder / f"{title}.png")
+    write_atomically(sweep.folder / "results.json", json.dumps(as_json(results), indent=1).encode())

@@ -1,0 +1,1 @@
+"""The experiments of `dinokit experiment`: one module for each, as `running` describes."""
