@@ -47,7 +47,8 @@ def batch_size(
 class NormTest:
     """Grow the batch when its gradient g is too noisy.
 
-    The aim is E|g - grad f|^2 <= theta |grad f|^2 + iota_t, with iota_t = iota iota_decay^t. With
+    The aim is E|g - grad f|^2 <= theta |grad f|^2 + iota_t, with iota_t = iota iota_decay^t, or
+    iota / (t + 1)^iota_power if that is given, as suits a problem that is not strongly convex. With
     Tol = theta |g|^2 + iota_t, a batch of b out of n samples passes if (1 - b/n) V / b <= Tol.
     Otherwise (derived) b <- ceil(V / (Tol + V/n)), but at most `max_growth` b. As |g|^2 includes
     the noise under test, theta must be below 1.
@@ -57,6 +58,7 @@ class NormTest:
     theta: float = field(default=0.5, kw_only=True)
     iota: float = field(default=0.0, kw_only=True)
     iota_decay: float = field(default=0.9, kw_only=True)
+    iota_power: float | None = field(default=None, kw_only=True)
     max_growth: float = field(default=2.0, kw_only=True)
     largest: int | None = field(default=None, kw_only=True)
     needs_noise = True
@@ -66,6 +68,8 @@ class NormTest:
         require("theta", self.theta, 0 <= self.theta < 1, "in [0, 1)")
         check_not_negative("iota", self.iota)
         require("iota_decay", self.iota_decay, 0 <= self.iota_decay < 1, "in [0, 1)")
+        if (power := self.iota_power) is not None:
+            require("iota_power", power, 1 < power < math.inf, "finite and above 1")
         require("max_growth", self.max_growth, 1 < self.max_growth < math.inf, "finite and above 1")
         if self.largest is not None:
             check_count("largest", self.largest, self.initial)
@@ -75,7 +79,8 @@ class NormTest:
             return self.initial
         if noise is None or not math.isfinite(sum(noise)):
             return last
-        tolerance = self.theta * noise.squared_norm + self.iota * self.iota_decay ** (step - 1)
+        share = self.iota_decay ** (step - 1) if self.iota_power is None else step**-self.iota_power
+        tolerance = self.theta * noise.squared_norm + self.iota * share
         allowed = tolerance + (noise.variance / samples if samples else 0.0)
         if noise.variance <= last * allowed:
             return last

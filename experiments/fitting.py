@@ -1,0 +1,225 @@
+"""Trains one classifier of images or of next tokens, on one process or several, and can resume."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from dinokit.data import InputError
+from dinokit.data.models import read_tree, write_tree
+from dinokit.data.settings import Settings
+from dinokit.experiments.contenders import build_contender
+from dinokit.experiments.study import Count
+from dinokit.experiments.sweep import Trial
+from dinokit.operators.training.team import Team
+from dinokit.optim import LossOptimizer
+from dinokit.optim.seeding import generator_at
+
+Batch = tuple[Tensor, Tensor]
+Part = Literal["validation", "test"]
+
+_RECORDS = 60
+_CHECKPOINT_SECONDS = 120.0
+_WARMUP, _LAST_SHARE = 0.1, 0.01
+
+
+class FitSettings(Settings):
+    """What every optimizer gets alike."""
+
+    batch_size: Count = 128
+    micro_batches: Count = 1
+    """Each process accumulates its share of a batch in so many parts."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    weight_decay: float = Field(default=0.0, ge=0)
+    beta2: float = Field(default=0.999, ge=0, lt=1)
+    clip: float = Field(default=0.0, ge=0)
+    """The largest norm of a gradient. 0 is no limit."""
+    hessian_every: Count = 1
+    precision: Literal["float32", "bfloat16"] = "float32"
+
+
+class Task(Protocol):
+    """Examples and their network. The network's last axis has a score for each class."""
+
+    @property
+    def examples(self) -> int: ...
+
+    def network(self) -> nn.Module: ...
+
+    def training(self, batches: Iterator[tuple[Tensor, int]]) -> Iterator[Batch]:
+        """Return the examples of each list of indices, changed at random by the seed beside it."""
+
+    def held_out(self, part: Part, size: int, share: slice) -> Iterator[Batch]:
+        """Return a share of the batches of examples that training never sees."""
+
+
+def fit(
+    task: Task, steps: int, settings: FitSettings, team: Team, trial: Trial, checkpoint: Path
+) -> dict[str, Any]:
+    """Train with the trial's `optimizer`, `lr` and `seed`. A run that diverges has no last metrics.
+
+    The metrics are the mean `loss` and the share of wrong answers, `error`, on validation samples.
+    """
+    parts = team.size * settings.micro_batches
+    if settings.batch_size % parts or settings.batch_size > task.examples:
+        raise InputError(
+            f"batch_size = {settings.batch_size} must be at most the {task.examples} training "
+            f"examples, and a multiple of processes times micro_batches, which is {parts}."
+        )
+    run = _Run(task, steps, settings, team, trial)
+    if team.on_first(checkpoint.exists):
+        run.restore(read_tree(checkpoint, torch.tensor))
+    else:
+        run.first = run.metrics("validation")
+    last: dict[str, float | None] = dict.fromkeys(["loss", "error", "test_loss", "test_error"])
+    with contextlib.suppress(FloatingPointError):
+        run.train(checkpoint)
+        last |= run.metrics("validation") | {f"test_{k}": v for k, v in run.metrics("test").items()}
+    result: dict[str, Any] = last | {f"first_{name}": value for name, value in run.first.items()}
+    for name in ("iteration_ms", "update_ms"):
+        times = [record.pop(name) for record in run.records]
+        result[name] = statistics.median(times[len(times) // 2 :]) if times else None
+    weights = sum(param.numel() for param in run.params)
+    return result | {"weights": weights, "records": run.records}
+
+
+def rate_share(schedule: str, step: int, steps: int) -> float:
+    """Return 1, or for "cosine" a linear rise over a tenth of the run and a fall to a hundredth."""
+    rise = math.ceil(_WARMUP * steps)
+    if schedule == "constant" or step < rise:
+        return 1.0 if schedule == "constant" else (step + 1) / rise
+    wave = (1 + math.cos(math.pi * (step + 1 - rise) / (steps - rise))) / 2
+    return _LAST_SHARE + (1 - _LAST_SHARE) * wave
+
+
+class _Run:
+    def __init__(self, task: Task, steps: int, s: FitSettings, team: Team, trial: Trial) -> None:
+        self._task, self._steps, self._s, self._team, self._trial = task, steps, s, team, trial
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(trial["seed"])
+            self._network = self._model = task.network().to(team.device)
+        if team.size > 1:
+            self._model = nn.parallel.DistributedDataParallel(self._network)
+        self.params = list(self._network.parameters())
+        options = s.model_dump(include={"weight_decay", "beta2", "hessian_every"})
+        self._optimizer = build_contender(trial["optimizer"], self.params, trial["lr"], **options)
+        self._rate, self._step = self._optimizer.param_groups[0]["lr"], 0
+        self.first: dict[str, float] = {}
+        self.records: list[dict[str, float]] = []
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._network.load_state_dict(saved["weights"])
+        self._optimizer.load_state_dict(saved["optimizer"])
+        self._step, self.first, self.records = saved["progress"]
+
+    def train(self, checkpoint: Path) -> None:
+        self._network.train()
+        saved_at, every = time.monotonic(), math.ceil(self._steps / _RECORDS)
+        for batch in self._task.training(self._indices(self._step)):
+            if self._step % every:
+                self._gradients(batch)
+                self._optimizer.step()
+            else:
+                self.records.append(self._recorded_step(batch))
+            self._step += 1
+            is_due = time.monotonic() - saved_at >= _CHECKPOINT_SECONDS
+            if self._step % math.gcd(every, 10) == 0 and self._team.anyone(is_due):
+                self._save(checkpoint)
+                saved_at = time.monotonic()
+
+    @torch.no_grad()
+    def metrics(self, part: Part) -> dict[str, float]:
+        self._network.eval()
+        team, sums = self._team, torch.zeros(3, dtype=torch.float64, device=self._team.device)
+        size = self._s.batch_size // (team.size * self._s.micro_batches)
+        for inputs, labels in self._task.held_out(part, size, slice(team.rank, None, team.size)):
+            scores, labels = self._scores(self._network, inputs), labels.to(team.device).flatten()
+            sums[0] += cross_entropy(scores, labels, reduction="sum")
+            sums[1] += (scores.argmax(dim=1) != labels).sum()
+            sums[2] += len(labels)
+        team.average([sums])
+        loss, error = (sums[:2] / sums[2]).tolist()
+        if not math.isfinite(loss):
+            raise FloatingPointError
+        return {"loss": loss, "error": error}
+
+    def _indices(self, first: int) -> Iterator[tuple[Tensor, int]]:
+        """Go through the examples in a new order for each epoch, less a last short batch."""
+        size, seed, team = self._s.batch_size, self._trial["seed"], self._team
+        per_epoch = self._task.examples // size
+        for epoch, steps in itertools.groupby(range(first, self._steps), lambda k: k // per_epoch):
+            generator = generator_at(seed, "epoch", epoch)
+            order = torch.randperm(self._task.examples, generator=generator)
+            for step in steps:
+                start = step % per_epoch * size
+                own = order[start + team.rank : start + size : team.size]
+                yield own, (seed * self._steps + step) * team.size + team.rank
+
+    def _scores(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        device = self._team.device
+        with torch.autocast(device.type, torch.bfloat16, enabled=self._s.precision == "bfloat16"):
+            return model(inputs.to(device, non_blocking=True)).flatten(0, -2).float()
+
+    def _gradients(self, batch: Batch) -> Tensor:
+        """Set this step's rate and gradients, and return its loss."""
+        s, optimizer, device = self._s, self._optimizer, self._team.device
+        share = rate_share(s.schedule, self._step, self._steps)
+        optimizer.param_groups[0]["lr"] = self._rate * share
+        optimizer.zero_grad()
+        pieces = zip(*(tensor.chunk(s.micro_batches) for tensor in batch), strict=True)
+        total = torch.zeros((), device=device)
+        for number, (inputs, labels) in enumerate(pieces, 1):
+            with contextlib.ExitStack() as stack:
+                if number < s.micro_batches and self._model is not self._network:
+                    stack.enter_context(self._model.no_sync())  # type: ignore[operator]
+                if isinstance(optimizer, LossOptimizer):
+                    stack.enter_context(optimizer.forward_context())
+                scores, labels = self._scores(self._model, inputs), labels.to(device).flatten()
+                loss = cross_entropy(scores, labels) / s.micro_batches
+                getattr(optimizer, "backward", Tensor.backward)(loss)
+            total += loss.detach()
+        if s.clip:
+            nn.utils.clip_grad_norm_(self.params, s.clip)
+        return total
+
+    def _recorded_step(self, batch: Batch) -> dict[str, float]:
+        before = [param.detach().clone() for param in self.params]
+        start = self._clock()
+        loss = self._gradients(batch)
+        middle = self._clock()
+        self._optimizer.step()
+        end = self._clock()
+        self._team.average([loss])
+        moves = [old.sub_(new.detach()) for old, new in zip(before, self.params, strict=True)]
+        update = float(nn.utils.get_total_norm(moves))
+        if not math.isfinite(float(loss) + update):
+            raise FloatingPointError
+        scheduled = self._trial["lr"] * rate_share(self._s.schedule, self._step, self._steps)
+        return {
+            "step": self._step,
+            "loss": float(loss),
+            "step_size": getattr(self._optimizer, "step_size", scheduled),
+            "update_norm": update,
+            "iteration_ms": 1e3 * (end - start),
+            "update_ms": 1e3 * (end - middle),
+        }
+
+    def _clock(self) -> float:
+        if self._team.device.type == "cuda":
+            torch.cuda.synchronize(self._team.device)
+        return time.perf_counter()
+
+    def _save(self, checkpoint: Path) -> None:
+        saved: dict[str, Any] = {"optimizer": self._optimizer.state_dict()}
+        saved["weights"] = dict(self._network.state_dict())
+        saved["progress"] = self._step, self.first, self.records
+        self._team.on_first(lambda: write_tree(checkpoint, saved))
