@@ -32,6 +32,8 @@ dependencies:
   - scikit-learn
   - torchvision
   - pillow
+  - tokenizers
+  - filelock
   - lightning
   - transformers
   - accelerate

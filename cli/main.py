@@ -1,39 +1,44 @@
 """The entry point: it lists the commands and turns known failures into one message."""
 
+import json
 import logging
 import sys
+from typing import TYPE_CHECKING
 
 from dinokit.cli.processes import is_first_process
 
+if TYPE_CHECKING:
+    import typer
+
 _EXTRA_OF = {
-    "operators": ("torch", "arviz_stats", "meshio"),
+    "operators": ("torch", "arviz_stats"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
-    "pde": ("mpi4py", "numba", "llvmlite", "sksparse"),
+    "experiments": ("sklearn", "torchvision", "PIL", "tokenizers", "filelock", "pytorch_optimizer"),
+    "pde": ("numba", "llvmlite", "sksparse"),
     "cli": (
-        "typer",
-        "rich",
-        "numpy",
-        "scipy",
-        "h5py",
-        "pydantic",
-        "matplotlib",
-        "threadpoolctl",
-        "safetensors",
+        *("typer", "rich", "matplotlib", "numpy", "scipy", "h5py", "pydantic", "pydantic_core"),
+        *("threadpoolctl", "safetensors", "meshio"),
     ),
 }
+# These hold the extra `cli`, so a user who has nothing yet installs once and not twice.
+_COMMANDS_OF = {
+    "operators": ("run", "train", "evaluate", "predict", "infer", "propagate", "export"),
+    "experiments": ("experiment", "benchmark"),
+}
+_FENICSX = "fenics-dolfinx=0.11 petsc4py mpich numba scikit-sparse"
 _FROM_CONDA = {
-    "fenics-dolfinx=0.11 petsc4py": ("dolfinx", "ufl", "basix", "ffcx", "petsc4py"),
+    _FENICSX: ("dolfinx", "ufl", "basix", "ffcx", "petsc4py", "mpi4py"),
     "python-gmsh": ("gmsh",),
-    "scikit-learn": ("sklearn",),
 }
 
 
 def main() -> None:
     """Run the command line."""
     try:
-        _run()
+        logging.basicConfig(format="%(message)s")
+        application()(prog_name="dinokit")
     except ModuleNotFoundError as error:
-        if (remedy := _how_to_install((error.name or "").partition(".")[0])) is None:
+        if (remedy := how_to_install((error.name or "").partition(".")[0])) is None:
             raise
         _fail(f"This command needs {error.name}, which is not installed. {remedy}")
     except OSError as error:
@@ -41,6 +46,11 @@ def main() -> None:
             raise
         _fail(f"{error.filename}: {error.strerror}.")
     except Exception as error:
+        if isinstance(error, RuntimeError) and str(error).startswith("cannot load MPI library"):
+            _fail(
+                "mpi4py finds no MPI library. Load your site's MPI module, or run: "
+                "conda install -c conda-forge mpich"
+            )
         # The library is loaded by now if it raised, and --help need not wait for it.
         known = sys.modules.get("dinokit.data.errors")
         if known is None or not isinstance(error, known.DinokitError):
@@ -48,7 +58,8 @@ def main() -> None:
         _fail(str(error), status=143 if isinstance(error, known.StoppedError) else 1)
 
 
-def _run() -> None:
+def application() -> "typer.Typer":
+    """Return the command with all its subcommands."""
     import typer
 
     from dinokit.cli.commands import (
@@ -81,22 +92,41 @@ def _run() -> None:
     app.command()(info.info)
     app.command()(experiment.experiment)
     app.command()(benchmark.benchmark)
-    logging.basicConfig(format="%(message)s")
-    app(prog_name="dinokit")
+    return app
 
 
-def _how_to_install(module: str) -> str | None:
+def how_to_install(module: str) -> str | None:
+    """Return the remedy for a missing top-level module, if it is one that dinokit uses."""
+    if module in _EXTRA_OF["cli"]:
+        for extra, commands in _COMMANDS_OF.items():
+            if set(sys.argv[1:2]) & set(commands):
+                return _pip_install(extra)
     for extra, modules in _EXTRA_OF.items():
         if module in modules:
-            return f'In a checkout of dinokit, run: pip install ".[{extra}]"'
+            return _pip_install(extra)
     for packages, modules in _FROM_CONDA.items():
         if module in modules:
             return f"Run: conda install -c conda-forge {packages}"
-    if module in ("tensorboard", "pytorch_optimizer"):
-        return f"Run: pip install {module}"
+    if module == "tensorboard":
+        return "Run: pip install tensorboard"
     if module in ("dolfin", "hippylib"):
         return "Use the environment of environment-hippylib.yml."
     return None
+
+
+def _pip_install(extra: str) -> str:
+    """Name the wheel or commit that this copy came from, since PyPI has no dinokit."""
+    from importlib.metadata import distributions
+
+    installed = next(iter(distributions(name="dinokit")), None)
+    origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
+    if commit := origin.get("vcs_info"):
+        source = f"{commit['vcs']}+{origin['url']}@{commit['commit_id']}"
+    elif "archive_info" in origin:
+        source = origin["url"]
+    else:
+        return f'In a checkout of dinokit, run: pip install ".[{extra}]"'
+    return f'Run: pip install "dinokit[{extra}] @ {source}"'
 
 
 def _fail(message: str, status: int = 1) -> None:

@@ -2,9 +2,12 @@
 
 import ast
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
+from dinokit.cli.main import how_to_install
 from launch import ROOT, python
 
 FENICSX = {"dolfinx", "ufl", "basix", "ffcx", "petsc4py", "dolfin"}
@@ -15,6 +18,33 @@ FORBIDDEN = {
     "operators": {"mpi4py", *FENICSX, "dinokit.pde", "dinokit.cli", "dinokit.experiments"},
     "experiments": {"dinokit.cli"},
 }
+
+PACKAGE_OF = {
+    "PIL": "pillow",
+    "arviz_stats": "arviz-stats",
+    "llvmlite": "numba",
+    "pydantic_core": "pydantic",
+    "pytorch_optimizer": "pytorch-optimizer",
+    "sklearn": "scikit-learn",
+    "sksparse": "scikit-sparse",
+}
+# For each part: its extra, and what it imports from elsewhere for some of its work.
+INSTALLED_BY = {
+    "cli": ("cli", {"torch"}),
+    "data": ("data", set()),
+    "experiments": ("experiments", {*FENICSX, "hippylib"}),
+    "operators": ("operators", {"onnxruntime"}),
+    "optim": ("optim", set()),
+    "pde": ("pde", {*FENICSX, "hippylib", "gmsh"}),
+}
+
+
+def packages_in(extra):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    names = set()
+    for wanted in map(Requirement, extras["optional-dependencies"][extra]):
+        names |= {wanted.name}.union(*map(packages_in, wanted.extras))
+    return names
 
 
 def imported_by(part):
@@ -35,6 +65,14 @@ def test_a_part_keeps_to_its_imports(part):
 
 def test_the_optimizers_import_torch_alone():
     assert imported_by("optim") - sys.stdlib_module_names - {"dinokit.optim"} == {"torch"}
+
+
+@pytest.mark.parametrize("part", INSTALLED_BY)
+def test_an_extra_lists_what_its_part_imports(part):
+    extra, elsewhere = INSTALLED_BY[part]
+    modules = imported_by(part) - sys.stdlib_module_names - PARTS
+    assert {PACKAGE_OF.get(name, name) for name in modules - elsewhere} <= packages_in(extra)
+    assert [name for name in modules if how_to_install(name) is None] == []
 
 
 def test_help_loads_no_numerical_library():
