@@ -106,7 +106,9 @@ class _Run:
         self._task, self._steps, self._s, self._team, self._trial = task, steps, s, team, trial
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(trial["seed"])
-            self._network = self._model = task.network().to(team.device)
+            # Convolutions are quicker so, by a third on a CPU.
+            network = task.network().to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network = self._model = network
         if team.size > 1:
             self._model = nn.parallel.DistributedDataParallel(self._network)
         self.params = list(self._network.parameters())
@@ -162,7 +164,7 @@ class _Run:
             for step in steps:
                 start = step % per_epoch * size
                 own = order[start + team.rank : start + size : team.size]
-                yield own, (seed * self._steps + step) * team.size + team.rank
+                yield own, seed * self._steps + step
 
     def _scores(self, model: nn.Module, inputs: Tensor) -> Tensor:
         device = self._team.device

@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import platform
+import shutil
 import signal
 import threading
 from collections.abc import Iterator
@@ -53,10 +54,8 @@ def run_experiment(
         raise InputError(f"{data} does not exist. Give --data the path of the experiment's data.")
     with joining(device) as team:
         count = _worker_count(workers, options, team)
-        team.on_first(lambda: _require_free(folder, name))
         sweep = Sweep(folder, team, progress)
-        team.on_first(lambda: write_atomically(folder / _MARKER, f"{name}\n".encode()))
-        with _helpers(count - 1, name, folder, options, data, team.device):
+        with _claimed(folder, name, team), _helpers(count - 1, name, folder, options, data, team):
             report = study.run(sweep, options, data)
         team.on_first(lambda: _write(report, name, options, sweep))
     return report
@@ -68,11 +67,26 @@ def _study(name: str) -> ModuleType:
     return importlib.import_module(f"dinokit.experiments.studies.{name.replace('-', '_')}")
 
 
-def _require_free(folder: Path, name: str) -> None:
-    require_own_folder(folder, _MARKER, "experiment")
+@contextlib.contextmanager
+def _claimed(folder: Path, name: str, team: Team) -> Iterator[None]:
+    """Mark the folder as this experiment's. Bad input leaves nothing in one that was new."""
     marker = folder / _MARKER
-    if marker.exists() and marker.read_bytes().strip() != name.encode():
-        raise InputError(f"{folder} holds another experiment than {name}. Give another --out.")
+
+    def claim() -> bool:
+        require_own_folder(folder, _MARKER, "experiment")
+        if marker.exists() and marker.read_bytes().strip() != name.encode():
+            raise InputError(f"{folder} holds another experiment than {name}. Give another --out.")
+        is_new = not folder.exists()
+        write_atomically(marker, f"{name}\n".encode())
+        return is_new
+
+    is_new = team.on_first(claim)
+    try:
+        yield
+    except InputError:
+        if is_new and team.rank == 0 and set(folder.glob("[!.]*")) == {marker}:
+            shutil.rmtree(folder)
+        raise
 
 
 def _worker_count(workers: int | None, options: StudySettings, team: Team) -> int:
@@ -110,7 +124,7 @@ def _help(
     folder: Path,
     options: StudySettings,
     data: Path | None,
-    device: torch.device,
+    team: Team,
 ) -> None:
     def end_with_parent() -> None:
         if (parent := multiprocessing.parent_process()) is not None:
@@ -121,7 +135,7 @@ def _help(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(threads)
     # The first process meets the same error, and reports it.
-    with contextlib.suppress(DinokitError, OSError, ImportError), joining(str(device)) as team:
+    with contextlib.suppress(DinokitError, OSError, ImportError), joining(str(team.device)):
         _study(name).run(Sweep(folder, team), options, data)
 
 

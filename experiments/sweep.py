@@ -82,7 +82,7 @@ class Sweep:
 
     def lock(self, name: str) -> BaseFileLock:
         """Return a lock among the jobs that share the folder. A killed job's lock is free."""
-        return FileLock(self._trials / ".locks" / name)
+        return FileLock(self.folder / ".locks" / name)
 
     def _attempt(self, work: Work, trial: Trial, record: Trial, file: Path, *, wait: bool) -> None:
         lock = self.lock(file.stem)

@@ -39,11 +39,11 @@ class Text:
         return Transformer(self._size)
 
     def training(self, batches: Iterator[tuple[Tensor, int]]) -> Iterator[Batch]:
-        """An example starts anywhere in its own stretch of one context's length."""
+        """An example starts in its own stretch of one context's length, at the batch's offset."""
         context = self._size.context
         for rows, seed in batches:
-            offsets = np.random.default_rng(seed).integers(context, size=len(rows))
-            yield self._windows(self._fitting, rows.numpy() * context + offsets)
+            offset = np.random.default_rng(seed).integers(context)
+            yield self._windows(self._fitting, rows.numpy() * context + offset)
 
     def held_out(self, part: Part, size: int, share: slice) -> Iterator[Batch]:
         tokens, context = self._held[part], self._size.context

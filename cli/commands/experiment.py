@@ -33,8 +33,10 @@ def experiment(
     from dinokit.experiments.running import run_experiment
 
     settings = options.read_settings(config, assignments, quick=quick or None)
-    for flag in settings.keys() & {"name", "out", "data", "device", "workers", "progress"}:
-        raise InputError(f"{flag} is not a setting. See `dinokit experiment --help`.")
+    if flags := settings.keys() & {"name", "out", "data", "device", "workers", "progress"}:
+        raise InputError(
+            f"{flags.pop()} is not a setting. The flags are --out, --data, --device and --workers."
+        )
     with progress_display() as progress:
         report = run_experiment(
             name, out, data=data, device=device, workers=workers, progress=progress, **settings

@@ -30,7 +30,7 @@ _LABELS: dict[Name, str] = {
 }
 _PUBLISHED_OUTPUT_ERRORS = {"sgd": 0.042, "adahessian": 0.010, "dan": 0.007}
 _ERRORS = ("output_error", "jacobian_error")
-_RATES_TRIED = 3
+_RATES_TRIED, _FINER = 3, 1.7
 
 
 class Options(StudySettings):
@@ -77,7 +77,7 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
     counts = tables["line"].over_sample_counts() if options.sample_counts else []
     finals = {name: table.finish(tuning[name]) for name, table in tables.items()}
     rows = [
-        _row(name, final, matching(tuning[name], optimizer=final["optimizer"]))
+        _row(name, final, _curves([run for run in tuning[name] if run["lr"] in options.rates]))
         for name in tables
         for final in finals[name]
     ]
@@ -123,13 +123,21 @@ class _Table:
         self._common = self._split | options.model_dump(include={"rank", "width", "precision"})
 
     def tune(self, optimizers: tuple[Name, ...]) -> list[Trial]:
+        """Try the grid, and then one rate on either side of each optimizer's best."""
+        common = self._common | {"epochs": self._options.tuning_epochs}
         trials = grid(optimizer=optimizers, lr=self._options.rates)
-        epochs = self._options.tuning_epochs
-        return self._sweep.run("rates", self._short_run, trials, epochs=epochs, **self._common)
+        coarse = self._sweep.run("rates", self._short_run, trials, **common)
+        trials = [
+            {"optimizer": name, "lr": float(f"{best_rate(curve) * factor:.2g}")}
+            for name, curve in _curves(coarse).items()
+            for factor in (1 / _FINER, _FINER)
+        ]
+        trials = [trial for trial in trials if not matching(coarse, **trial)]
+        return coarse + self._sweep.run("finer-rates", self._short_run, trials, **common)
 
     def finish(self, tuning: list[Trial]) -> list[Trial]:
         """Train at each optimizer's best rate, and at the next lower one if that diverges."""
-        curves = {k: by_rate(runs, "error") for k, runs in grouped(tuning, "optimizer").items()}
+        curves = _curves(tuning)
         waiting = [{"optimizer": name, "lr": best_rate(curve)} for name, curve in curves.items()]
         common = self._common | self._options.model_dump(include={"epochs", "jacobian_loss"})
         finals: dict[str, Trial] = {}
@@ -140,7 +148,7 @@ class _Table:
                 {"optimizer": run["optimizer"], "lr": max(lower)}
                 for run in done
                 if run["output_error"] is None
-                and (lower := [lr for lr in self._options.rates if lr < run["lr"]])
+                and (lower := [lr for lr in curves[run["optimizer"]] if lr < run["lr"]])
             ]
         return list(finals.values())
 
@@ -191,7 +199,11 @@ def _optimizer(trial: Trial) -> dict[str, Any]:
     return {"optimizer": trial["optimizer"], "lr": trial["lr"]}
 
 
-def _row(problem: str, final: Trial, tuning: list[Trial]) -> dict[str, Any]:
+def _curves(tuning: list[Trial]) -> dict[Name, dict[float, float]]:
+    return {name: by_rate(runs, "error") for name, runs in grouped(tuning, "optimizer").items()}
+
+
+def _row(problem: str, final: Trial, curves: dict[Name, dict[float, float]]) -> dict[str, Any]:
     published = _PUBLISHED_OUTPUT_ERRORS if problem == "line" else {}
     return {
         "problem": problem,
@@ -201,13 +213,13 @@ def _row(problem: str, final: Trial, tuning: list[Trial]) -> dict[str, Any]:
         "output error": final["output_error"],
         "published": published.get(final["optimizer"]),
         "Jacobian error": final["jacobian_error"],
-        "sensitivity of short runs": sensitivity(by_rate(tuning, "error")),
+        "sensitivity of short runs": sensitivity(curves[final["optimizer"]]),
     }
 
 
 def _figure(problem: str, tuning: list[Trial], finals: list[Trial]) -> Figure:
     figure, (left, right) = panels(2)
-    curves = {_LABELS[k]: by_rate(v, "error") for k, v in grouped(tuning, "optimizer").items()}
+    curves = {_LABELS[name]: curve for name, curve in _curves(tuning).items()}
     title = f"{problem}: short runs (1 = diverged)"
     draw_curves(left, curves, title=title, ylabel="validation error", yscale="log")
     left.get_legend().remove()

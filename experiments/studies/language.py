@@ -32,7 +32,7 @@ class Options(ComparisonSettings):
 
     size: Literal["tiny", "small", "70M", "160M", "410M"] = "tiny"
     context: Count | None = None
-    steps: Count = 1500
+    steps: Count = 1000
     held_out_tokens: Count = 2**20
     optimizers: Several[ContenderName] = Field(("adam", "momoadam", "ngnmd"), min_length=1)
     rates: Rates = half_decades(3e-4, 1)

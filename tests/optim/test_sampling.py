@@ -33,6 +33,7 @@ RULES = [NormTest(2, max_growth=1.5), GeometricGrowth(2, 1.3), GrowthSchedule({0
         ({}, 110, 300, 120),
         ({}, 121, 300, 121),
         ({"iota": 1.0, "iota_decay": 0.5}, 80, None, 100),
+        ({"iota": 2.0, "iota_power": 2.0}, 80, None, 100),
         ({"theta": 0.0}, 290, 300, 300),
     ],
 )
