@@ -14,17 +14,23 @@ define create
 	touch $@
 endef
 
-.PHONY: demo env env-hippylib lint test test-hippylib types
+.PHONY: demo docs env env-hippylib lint test test-hippylib types
 
 demo: env
 	$(call in,$(ENV)) dinokit run --out runs/demo
 
-test: lint types
+test: lint types docs
 	$(call in,$(ENV)) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 test-hippylib: env .envs/hippylib/.torch
 	FENICSX_DINOKIT='$(call in,$(ENV)) dinokit' \
 		$(call in,$(HIPPYLIB_ENV)) pytest -o addopts=--import-mode=importlib tests/hippylib
+
+# From scratch each time: an incremental build would not repeat the warnings of unchanged pages.
+docs: env
+	rm -rf build/docs
+	$(call in,$(ENV)) sphinx-build --fail-on-warning --quiet docs build/docs
+	@echo "Open build/docs/index.html"
 
 lint: env
 	$(call in,$(ENV)) ruff check .
