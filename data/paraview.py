@@ -95,8 +95,14 @@ def write_series(path: Path, files: Sequence[Path]) -> None:
 
 def _shape(vertices: np.ndarray, cells: np.ndarray) -> str | None:
     if cells.shape[1] == 4:
-        return "tetra" if vertices.shape[1] == 3 else "quad"
+        return "tetra" if vertices.shape[1] == 3 and not _is_surface(cells) else "quad"
     return {2: "line", 3: "triangle", 8: "hexahedron"}.get(cells.shape[1])
+
+
+def _is_surface(cells: np.ndarray) -> bool:
+    """Whether cells of four vertices are quadrilaterals, of which no two share three."""
+    faces = np.sort(cells[:, list(combinations(range(4), 3))]).reshape(-1, 3)
+    return len(cells) > 1 and len(np.unique(faces, axis=0)) == len(faces)
 
 
 def _vectors(values: np.ndarray) -> np.ndarray:
