@@ -1,9 +1,9 @@
 """Opening users' array files without loading them whole and without unpickling anything."""
 
 import contextlib
-import os
-import struct
-import zipfile
+import errno
+import functools
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,79 +12,162 @@ import h5py
 import numpy as np
 
 from dinokit.data.errors import DinokitError, InputError
-from dinokit.data.hdf5 import arrays_in
+from dinokit.data.hdf5 import open_unlocked
+from dinokit.data.hdf5_inputs import hdf5_entries, require_written
+from dinokit.data.lazy import LazyArray
+from dinokit.data.npz import npz_entries
 from dinokit.data.tables import read_table
 
-ONLY_ARRAY = ""
-"""The name of the array in a file whose format has no names."""
+_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".mat")
+_USUAL_READ, _LARGEST_READ = 2**22, 2**29  # In bytes.
+
+
+class Arrays:
+    """The arrays of one file by name, which is empty where the format has no names.
+
+    An entry is anything with `shape`, `dtype` and slices, or the reason why it cannot be read.
+    """
+
+    def __init__(self, path: Path, entries: Mapping[str, Any]) -> None:
+        self.path = path
+        self._entries = {name: entry for name, entry in entries.items() if not _is_none(entry)}
+        self.shapes = {
+            name: tuple(entry.shape)
+            for name, entry in self._entries.items()
+            if not isinstance(entry, str) and entry.dtype.kind in "fiu"
+        }
+        """The shape of each numeric array."""
+
+    def lone_name(self) -> list[str]:
+        """Return the name of the only array that is not coordinates, or nothing."""
+        names = [name for name in self.shapes if not name.endswith("coordinates")]
+        entries = (self._entries[name] for name in names)
+        # Links give one HDF5 array several names.
+        distinct = {entry if isinstance(entry, h5py.Dataset) else id(entry) for entry in entries}
+        return names[:1] if len(distinct) == 1 else []
+
+    def find(self, *names: str) -> LazyArray | None:
+        """Return the first of these arrays, in any letter case, as float64 rows.
+
+        If the file has one of the names only for something that is not numbers, that is an error.
+        """
+        for known in (self.shapes, self._entries):
+            folded = {key.lower(): key for key in known} | {key: key for key in known}
+            for name in names:
+                if (key := folded.get(name, folded.get(name.lower()))) is not None:
+                    return self._open(key)
+        return None
+
+    def pick(self, *names: str, remedy: str = "") -> LazyArray:
+        """Return what `find` does, which must exist."""
+        if (array := self.find(*names)) is None:
+            raise InputError(
+                f"{self.path} has no numeric array named {names[0]!r}. "
+                f"It has: {', '.join(self.shapes) or 'none'}. {remedy}".rstrip()
+            )
+        return array
+
+    def _open(self, name: str) -> LazyArray:
+        entry = self._entries[name]
+        if not isinstance(entry, str) and entry.dtype.kind not in "fiub":
+            entry = f"has the type {entry.dtype}. Save it as an array of real numbers"
+        if isinstance(entry, str):
+            raise InputError(
+                f"{self.path} has no numeric array named {name!r}: that entry {entry}."
+            )
+        if isinstance(entry, h5py.Dataset):
+            with _reading(self.path):
+                require_written(entry, f"{name} in {self.path}")
+        return _by_blocks(entry, self.path)
+
+
+def is_table(path: Path) -> bool:
+    """Whether a file is meant as text, and not as named arrays."""
+    if not path.is_file() or path.suffix.lower() in (".npy", ".npz", *_HDF5_SUFFIXES):
+        return False
+    with _reading(path):
+        return not h5py.is_hdf5(path)
 
 
 @contextlib.contextmanager
-def open_arrays(path: str | os.PathLike[str]) -> Iterator[Mapping[str, Any]]:
-    """Yield the numeric arrays of a `.npy`, `.npz`, HDF5 or text file, by name.
-
-    Each has a `shape`, and gives numpy rows when indexed. Other entries, such as pickled objects,
-    are left out unread.
-    """
-    path = Path(path)
+def open_arrays(path: Path) -> Iterator[Arrays]:
+    """Open a `.npy`, `.npz`, HDF5 or text file. No array is read until its rows are asked for."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     with contextlib.ExitStack() as stack:
+        with _reading(path):
+            arrays = Arrays(path, _entries(path, stack))
+        yield arrays
+
+
+def given_arrays(arrays: Mapping[str, Any]) -> Arrays:
+    """Take a caller's arrays, tensors or nested lists like those of a file called "arrays"."""
+
+    def as_entry(value: Any) -> Any:
+        if isinstance(getattr(value, "dtype", None), np.dtype):
+            return value
         try:
-            arrays = _open(path, stack)
-        except DinokitError:
-            raise
-        except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-            raise InputError(f"Cannot read {path}: {error}. Is the file complete?") from error
-        yield {name: array for name, array in arrays.items() if array.dtype.kind in "fiu"}
+            return np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            return f"cannot become a numpy array ({error})"
+
+    with _reading(path := Path("arrays")):
+        return Arrays(path, {name: as_entry(value) for name, value in arrays.items()})
 
 
-def pick_array(arrays: Mapping[str, Any], path: Path, *names: str) -> Any:
-    """Return the first of the arrays `names`, in any letter case, that the file has."""
-    folded = {key.lower(): array for key, array in arrays.items()}
-    for name in names:
-        if name in arrays or name.lower() in folded:
-            return arrays[name] if name in arrays else folded[name.lower()]
-    raise InputError(
-        f"{path} has no numeric array named {names[0]!r}. It has: {', '.join(arrays) or 'none'}."
-    )
-
-
-def _open(path: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _entries(path: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
+    if is_table(path):
+        return {"": read_table(path)}
     suffix = path.suffix.lower()
     if suffix == ".npy":
-        return {ONLY_ARRAY: np.load(path, mmap_mode="r", allow_pickle=False)}
+        return {"": np.lib.format.open_memmap(path, "r")}
     if suffix == ".npz":
-        with zipfile.ZipFile(path) as archive:
-            members = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
-            found = {entry.filename[:-4]: _open_member(path, archive, entry) for entry in members}
-        return {name: array for name, array in found.items() if array is not None}
-    if suffix in (".h5", ".hdf5", ".hdf", ".mat") or h5py.is_hdf5(path):
-        return arrays_in(stack.enter_context(h5py.File(path, "r", locking=False)))
-    return {ONLY_ARRAY: read_table(path)}
+        return npz_entries(path, stack)
+    if suffix == ".mat" and not h5py.is_hdf5(path):
+        raise InputError(f"{path} is not an HDF5 file. In MATLAB, save it with -v7.3.")
+    return hdf5_entries(stack.enter_context(open_unlocked(path)))
 
 
-def _open_member(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
-    """Map a member that `numpy.savez` wrote, so that it can exceed memory. Load any other."""
-    with archive.open(entry) as member:
-        read_header = {
-            (1, 0): np.lib.format.read_array_header_1_0,
-            (2, 0): np.lib.format.read_array_header_2_0,
-        }.get(np.lib.format.read_magic(member))
-        if read_header is None:
-            return None
-        shape, fortran, dtype = read_header(member)
-        if dtype.hasobject:
-            return None
-        header_size = member.tell()
-        if header_size + dtype.itemsize * np.prod(shape, dtype=object) > entry.file_size:
-            raise ValueError(f"{entry.filename} claims the shape {shape}, more than it holds")
-        if entry.compress_type != zipfile.ZIP_STORED or not all(shape):
-            member.seek(0)
-            return np.lib.format.read_array(member, allow_pickle=False)
-        while member.read(2**22):  # Reading to the end checks the archive's CRC.
-            pass
-    with path.open("rb") as file:
-        file.seek(entry.header_offset + 26)
-        start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-    return np.memmap(path, dtype, "r", start + header_size, shape, "F" if fortran else "C")
+def _is_none(entry: Any) -> bool:
+    """Whether this is a lone object, which is how numpy saves None."""
+    return not isinstance(entry, str) and entry.dtype.hasobject and entry.shape == ()
+
+
+def _by_blocks(entry: Any, path: Path) -> LazyArray:
+    """Read many rows at once and keep the last block, so that no chunk is unpacked for each row."""
+    shape = tuple(entry.shape) or (1,)
+    row_bytes = max(1, 8 * math.prod(shape[1:]))
+    chunk = entry.chunks[0] if isinstance(entry, h5py.Dataset) and entry.chunks else 1
+    step = chunk * max(1, _USUAL_READ // (chunk * row_bytes))
+    step = max(1, min(step, _LARGEST_READ // row_bytes))
+
+    @functools.lru_cache(maxsize=1)
+    def block(number: int) -> np.ndarray:
+        values = entry[number * step : (number + 1) * step] if entry.shape else [entry[()]]
+        return np.ma.filled(np.asanyarray(values, np.float64), np.nan)
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        with _reading(path):
+            out, (numbers, places) = np.empty((len(rows), *shape[1:])), np.divmod(rows, step)
+            for number in np.unique(numbers).tolist():
+                out[numbers == number] = block(number)[places[numbers == number]]
+        return out
+
+    return LazyArray(shape, np.dtype(np.float64), read)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DinokitError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"Cannot read {path}: permission denied.") from error
+    except Exception as error:  # zipfile, zlib, numpy and h5py have a dozen types for a bad file.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            raise InputError(
+                f"Reading {path} takes more memory than this job has ({error}). Check the shapes "
+                "of its arrays, or give the job more."
+            ) from error
+        raise InputError(f"Cannot read {path}: {error}. Is the file complete?") from error

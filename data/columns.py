@@ -3,11 +3,10 @@
 import re
 import statistics
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
-from dinokit.data.tables import plain_name, read_number, split_rows
+from dinokit.data.tables import Table, plain_name, read_number
 
 AXES = ("x", "y", "z")
 _LABEL = re.compile(
@@ -16,21 +15,14 @@ _LABEL = re.compile(
 )
 
 
-def is_table(path: Path) -> bool:
-    """Whether a file is meant as text, and not as named arrays."""
-    binary = (".npy", ".npz", ".h5", ".hdf5", ".hdf", ".mat")
-    return path.is_file() and path.suffix.lower() not in binary
-
-
 def is_label(name: str) -> bool:
     """Whether a column of this name numbers or names the rows."""
     return _LABEL.fullmatch(name) is not None
 
 
-def column_names(path: Path) -> list[str]:
-    """Return the header of a table as `read_table` spells it, or nothing."""
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    rows = [] if "\0" in text else split_rows(text)
+def column_names(table: Table) -> list[str]:
+    """Return the header of a table as `Table.numbers` spells it, or nothing."""
+    rows = table.rows
     data = [at for at, (line, cells) in enumerate(rows) if line > 0 and _has_number(cells)]
     if not data:
         return []

@@ -13,7 +13,7 @@ from dinokit.data.description import Description
 from dinokit.data.errors import DatasetError
 from dinokit.data.flattening import digest
 from dinokit.data.header import Header, read_header
-from dinokit.data.lazy import LazyArray
+from dinokit.data.lazy import BLOCK_BYTES, LazyArray, row_slices
 from dinokit.data.shards import Shard, open_shard, shard_paths
 
 
@@ -121,13 +121,11 @@ class Dataset:
             _row_in_shard=self._row_in_shard[rows],
         )
 
-    def batches(self, size: int = 2**25) -> Iterator["Dataset"]:
+    def batches(self, size: int = BLOCK_BYTES) -> Iterator["Dataset"]:
         """Cut the rows into subsets that take about `size` bytes when read with `jacobian_rows`."""
         arrays = [self.parameters, self.outputs]
         arrays += [self.jacobian_rows] if self.has_jacobians else []
-        row_size = sum(int(np.prod(a.shape[1:])) * a.dtype.itemsize for a in arrays)
-        step = max(1, size // max(1, row_size))
-        return (self.subset(slice(start, start + step)) for start in range(0, len(self), step))
+        return map(self.subset, row_slices(len(self), sum(a.row_bytes for a in arrays), size))
 
     @property
     def _layout(self) -> Mapping[str, tuple[tuple[int, ...], np.dtype]]:
@@ -167,6 +165,8 @@ def join_shards(folder: Path, header: Header, shards: Sequence[Shard]) -> Datase
                 f"{shard.path} and {filled[0].path.name} hold arrays of different shapes. "
                 "Make the dataset again in a new folder."
             )
+    if filled:
+        _require_fit(filled[0], header)
     counts = np.array([len(shard.indices) for shard in filled], dtype=np.int64)
     every = np.concatenate([counts[:0], *(shard.indices for shard in filled)])
     indices, first = np.unique(every, return_index=True)
@@ -175,3 +175,14 @@ def join_shards(folder: Path, header: Header, shards: Sequence[Shard]) -> Datase
     failures = {i: why for shard in shards for i, why in shard.failures.items() if i not in solved}
     rows = first - (np.cumsum(counts) - counts)[shard_of]
     return Dataset(folder, header, filled, indices, dict(sorted(failures.items())), shard_of, rows)
+
+
+def _require_fit(shard: Shard, header: Header) -> None:
+    shapes = {name: shape for name, (shape, _) in shard.layout.items()}
+    sides = (header.output_basis, "outputs"), (header.input_basis, "parameters")
+    wanted = tuple(shapes[name][0] if basis is None else basis.rank for basis, name in sides)
+    if shapes.get("jacobians", wanted) != wanted:
+        raise DatasetError(
+            f"The Jacobians in {shard.path} have the shape {shapes['jacobians']}, and must have "
+            f"{wanted}. Make the dataset again in a new folder."
+        )

@@ -1,7 +1,9 @@
 """The HDF5 conventions that all files of a dataset share."""
 
 import contextlib
+import errno
 import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from dinokit.data.errors import DatasetError, DinokitError
 from dinokit.data.files import write_atomically
 
 FORMAT_VERSION = 1
+_NOT_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
 
 
 @contextlib.contextmanager
@@ -32,11 +35,21 @@ class DamagedFileError(DatasetError):
     """A file of a dataset cannot be read, or does not match its checksums."""
 
 
+def open_unlocked(path: Path) -> h5py.File:
+    """Open a file to read, without a lock unless this process already has it open with one."""
+    try:
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if "file locking" not in str(error):
+            raise
+        return h5py.File(path, "r")
+
+
 @contextlib.contextmanager
 def reading(path: Path, remedy: str) -> Iterator[h5py.File]:
-    """Open a file without locking it, and report any failure to read it as damage."""
+    """Open a file of a dataset. A failure to read it is damage, unless the system is at fault."""
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with open_unlocked(path) as file:
             if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
                 raise DatasetError(
                     f"{path} has format version {version}, and this dinokit reads up to "
@@ -45,9 +58,14 @@ def reading(path: Path, remedy: str) -> Iterator[h5py.File]:
             yield file
     except DinokitError:
         raise
-    except PermissionError as error:
-        raise DatasetError(f"Cannot read {path}: permission denied.") from error
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+    except MemoryError as error:
+        raise DatasetError(f"Cannot read {path}: out of memory. Give the job more.") from error
+    except Exception as error:  # h5py turns HDF5's errors into most of the built-in types.
+        if isinstance(error, OSError) and error.errno in _NOT_DAMAGE:
+            raise DatasetError(
+                f"Cannot read {path}: {os.strerror(error.errno).lower()}. Put that right and try "
+                "again."
+            ) from error
         raise DamagedFileError(f"{path} is damaged: {error}. {remedy}") from error
 
 

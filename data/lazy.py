@@ -1,10 +1,13 @@
 """An array whose rows are read when they are asked for."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+BLOCK_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,20 @@ class LazyArray:
         """The number of axes."""
         return len(self.shape)
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row in memory."""
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Read all rows in order, about `BLOCK_BYTES` at a time."""
+        return (self[rows] for rows in row_slices(len(self), self.row_bytes))
+
     def __len__(self) -> int:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[row] for row in range(len(self)))
+        return (row for block in self.blocks() for row in block)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype=dtype)
@@ -33,10 +45,29 @@ class LazyArray:
         first, *rest = key if isinstance(key, tuple) and key else (key,)
         if first is Ellipsis or first is None:
             return self[:][key]
-        rows = np.arange(len(self))[first]
+        rows = _positions(len(self), first)
         block = self.read_rows(np.ravel(rows))
         if isinstance(first, slice):
             return block[(slice(None), *rest)]
         if not rest:
             return block.reshape(np.shape(rows) + self.shape[1:])[()]
         return block[(np.arange(len(block)).reshape(np.shape(rows)), *rest)]
+
+
+def row_slices(count: int, row_bytes: int, size: int = BLOCK_BYTES) -> Iterator[slice]:
+    """Cut `count` rows into runs of about `size` bytes, and of one row at least."""
+    step = max(1, size // max(1, row_bytes))
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _positions(count: int, key: Any) -> Any:
+    """Return `np.arange(count)[key]`, for the usual keys without making all positions."""
+    if isinstance(key, slice):
+        return np.arange(*key.indices(count))
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        if not -count <= key < count:
+            raise IndexError(f"There is no row {key} among {count} rows.")
+        return int(key) % count
+    if isinstance(key, np.ndarray) and key.dtype.kind == "i" and ((key >= 0) & (key < count)).all():
+        return key
+    return np.arange(count)[key]

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dinokit.data.arrays import open_arrays, pick_array
-from dinokit.data.columns import AXES, column_names, counts_rows, is_label, is_table, numbered
+from dinokit.data.arrays import is_table, open_arrays
+from dinokit.data.columns import AXES, column_names, counts_rows, is_label, numbered
 from dinokit.data.errors import InputError
 from dinokit.data.matching import match_points
-from dinokit.data.tables import read_table
+from dinokit.data.tables import Table
 
 _VALUE_NAMES = ("observations", "observation", "observed", "obs", "value", "values")
 _VALUE_NAMES_TOO = ("measurement", "measured", "reading", "data", "outputs", "output")
@@ -91,10 +91,8 @@ def _read(
     """Read what has one of the `known` names or else, with `guess`, the only values there are."""
     if not is_table(path):
         with open_arrays(path) as arrays:
-            others = [name for name in arrays if not name.endswith("coordinates")]
-            only = others if guess and len(others) == 1 else []
-            return np.array(pick_array(arrays, path, *known, *only))
-    names = column_names(path)
+            return arrays.pick(*known, *(arrays.lone_name() if guess else []))[:]
+    names = column_names(text := Table(path))
     chosen = [name for name in known if name in names][:1]
     if not chosen and guess:
         is_line = sensors is not None and sensors.shape[1] == 1  # Then y may be the value.
@@ -103,13 +101,13 @@ def _read(
     if len(chosen) == 1 and names.count(chosen[0]) == 1:
         if chosen[0].startswith("var") and known is _NOISE_NAMES:
             raise InputError(f"{path} has variances. Give their square roots, in a column noise.")
-        values = read_table(path, chosen)[:, 0]
-        return values[_row_order(path, [n for n in names if n != chosen[0]], len(values), sensors)]
+        values = text.numbers(chosen)[:, 0]
+        return values[_row_order(text, [n for n in names if n != chosen[0]], len(values), sensors)]
     if guess and not names:
-        return _bare(path, read_table(path), size)
-    if guess and chosen and len(table := read_table(path, numbered(chosen, size))) == 1:
+        return _bare(path, text.numbers(), size)
+    if guess and chosen and len(table := text.numbers(numbered(chosen, size))) == 1:
         return table[0]  # A column for each sensor.
-    if not names and known is not _NOISE_NAMES and (table := read_table(path, known)).shape[1] == 1:
+    if not names and known is not _NOISE_NAMES and (table := text.numbers(known)).shape[1] == 1:
         return table[:, 0]
     remedy = "Call one noise" if known is _NOISE_NAMES else "Choose one with --column"
     found = f"Its columns are {', '.join(map(repr, names))}" if names else "It names no columns"
@@ -131,23 +129,23 @@ def _bare(path: Path, table: np.ndarray, size: int | None) -> np.ndarray:
 
 
 def _row_order(
-    path: Path, names: list[str], count: int, sensors: np.ndarray | None
+    text: Table, names: list[str], count: int, sensors: np.ndarray | None
 ) -> np.ndarray | slice:
     """Return the row of each sensor, by its coordinates or else by its number."""
     if sensors is not None and count == len(sensors):
         axes = list(AXES[: sensors.shape[1]])
         if all(names.count(axis) == 1 for axis in axes):
-            if (order := match_points(read_table(path, axes), sensors)) is None:
+            if (order := match_points(text.numbers(axes), sensors)) is None:
                 raise InputError(
-                    f"The columns {', '.join(axes)} of {path} are not the model's sensors, of "
-                    f"which the first is at {sensors[0].round(6).tolist()}. Correct them, or "
+                    f"The columns {', '.join(axes)} of {text.path} are not the model's sensors, "
+                    f"of which the first is at {sensors[0].round(6).tolist()}. Correct them, or "
                     "leave them out and give the rows in the model's order."
                 )
             return order
     for name in names:
         if is_label(name) and names.count(name) == 1:
             try:
-                numbers = read_table(path, [name])[:, 0]
+                numbers = text.numbers([name])[:, 0]
             except InputError:
                 continue  # The labels are words.
             if counts_rows(np.sort(numbers)):

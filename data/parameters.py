@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dinokit.data.arrays import open_arrays, pick_array
-from dinokit.data.columns import AXES, column_names, counts_rows, is_label, is_table, numbered
+from dinokit.data.arrays import is_table, open_arrays
+from dinokit.data.columns import AXES, column_names, counts_rows, is_label, numbered
 from dinokit.data.dataset import open_dataset
 from dinokit.data.errors import InputError
 from dinokit.data.lazy import LazyArray
 from dinokit.data.matching import match_points
-from dinokit.data.tables import read_table
+from dinokit.data.tables import Table
 
 _NAMES = ("parameters", "m_data", "m", "samples")
 
@@ -35,17 +35,17 @@ def open_parameter_rows(
     """
     path = Path(path)
     rows: Any
+    given: Any
     with contextlib.ExitStack() as stack:
         if path.is_dir():
             data = open_dataset(path)
             rows, given = data.parameters, data.parameter_coordinates
         elif is_table(path):
-            rows, given = _read_table(path, size)
+            rows, given = _read_table(Table(path), size)
         else:
             arrays = stack.enter_context(open_arrays(path))
-            others = [name for name in arrays if not name.endswith("coordinates")]
-            names = (array,) if array else (*_NAMES, *(others if len(others) == 1 else ()))
-            rows, given = pick_array(arrays, path, *names), arrays.get("parameter_coordinates")
+            rows = arrays.pick(*([array] if array else [*_NAMES, *arrays.lone_name()]))
+            given = arrays.find("parameter_coordinates")
         rows = _as_rows(rows, size, path)
         order: Any = slice(None)
         if given is not None and nodes is not None:
@@ -57,8 +57,7 @@ def open_parameter_rows(
             )
 
         def read(wanted: np.ndarray) -> np.ndarray:
-            block = np.array([rows[int(row)] for row in wanted], dtype=np.float64)
-            block = block.reshape(len(wanted), rows.shape[1])
+            block = rows[wanted]
             if not (finite := np.isfinite(block).all(axis=1)).all():
                 row = wanted[np.argmin(finite)]
                 raise InputError(f"Row {row} of {path} holds NaN or infinity. Correct it.")
@@ -67,14 +66,14 @@ def open_parameter_rows(
         yield LazyArray(tuple(rows.shape), np.dtype(np.float64), read)
 
 
-def _read_table(path: Path, size: int | None) -> tuple[np.ndarray, np.ndarray | None]:
-    names = column_names(path)
+def _read_table(text: Table, size: int | None) -> tuple[np.ndarray, np.ndarray | None]:
+    names = column_names(text)
     names = names if len(set(names)) == len(names) else []
     axes = [axis for axis in AXES if axis in names]
     wanted = [name for name in names if not is_label(name) and name not in axes]
     if axes and wanted:
-        return read_table(path, wanted).T, read_table(path, axes)
-    table = read_table(path, () if (wanted := numbered(wanted, size)) == names else wanted)
+        return text.numbers(wanted).T, text.numbers(axes)
+    table = text.numbers(() if (wanted := numbered(wanted, size)) == names else wanted)
     if len(table) > 1 and counts_rows(table[0]) and table.shape[1] == size:
         return table[1:], None  # A header that numbers the nodes.
     return table, None
@@ -83,7 +82,7 @@ def _read_table(path: Path, size: int | None) -> tuple[np.ndarray, np.ndarray | 
 def _as_rows(rows: Any, size: int | None, path: Path) -> Any:
     shape = tuple(rows.shape)
     if len(shape) == 1 or (shape == (size, 1) and size != 1):
-        rows = np.array(rows).reshape(1, -1)
+        rows = rows[:].reshape(1, -1) if size in (None, shape[0]) else rows
     if len(rows.shape) != 2 or 0 in shape or size not in (None, rows.shape[1]):
         hint = " Transpose them." if len(shape) == 2 and shape[0] == size else ""
         raise InputError(

@@ -27,20 +27,21 @@ def active_subspace(data: Dataset, rank: int, *, seed: int = 0, passes: int = 3)
     prior, their coordinates are independent standard normals.
     """
     description = data.description
-    count, rows, size = data.jacobian_rows.shape
-    stored = data.header.input_basis
-    rank = min(rank, count * rows, size if stored is None else stored.rank)
+    stored, basis = data.stored_jacobians, data.header.input_basis
+    (count, rows, columns), size = stored.shape, data.parameters.shape[1]
+    rank = min(rank, count * rows, columns)
 
     def apply_gram(block: np.ndarray) -> np.ndarray:
+        """Work in the stored coordinates, in which the cost of a sample is free of the mesh."""
+        block = (block if basis is None else basis.encoder.T @ block).astype(stored.dtype)
         total = np.zeros(block.shape)
-        block = block.astype(data.jacobian_rows.dtype)
-        for batch in data.batches():
-            jacobians = batch.jacobian_rows[:].reshape(-1, size)
+        for batch in stored.blocks():
+            jacobians = batch.reshape(-1, columns)
             images = (jacobians @ block).reshape(len(batch), rows, -1)
             if data.header.output_basis is None and description.output_mass is not None:
                 images = np.stack([description.apply_output_mass(image) for image in images])
             total += jacobians.T @ images.reshape(len(jacobians), -1).astype(block.dtype)
-        return total / count
+        return (total if basis is None else basis.encoder @ total) / count
 
     _require_samples(data, 1)
     values, encoder, decoder = _dominant(
@@ -82,7 +83,7 @@ def _principal_components(
     mean = _mean(data, name)
 
     def apply_covariance(block: np.ndarray) -> np.ndarray:
-        centred = (getattr(batch, name)[:] - mean for batch in data.batches())
+        centred = (rows - mean for rows in getattr(data, name).blocks())
         return np.asarray(sum(rows.T @ (rows @ block) for rows in centred)) / (len(data) - 1)
 
     rank = min(rank, len(data) - 1)
@@ -118,7 +119,7 @@ def _dominant(
 
 
 def _mean(data: Dataset, name: _Array) -> np.ndarray:
-    return np.asarray(sum(getattr(batch, name)[:].sum(0) for batch in data.batches())) / len(data)
+    return np.asarray(sum(rows.sum(0) for rows in getattr(data, name).blocks())) / len(data)
 
 
 def _identity(block: np.ndarray) -> np.ndarray:

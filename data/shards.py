@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,11 @@ from dinokit.data.errors import DatasetError
 Sample = Mapping[str, np.ndarray]
 """`parameters` and `outputs`, and where they are stored `jacobians` and `jacobian_norms`."""
 
-_REMEDY = "Run the same `dinokit generate` again to remake its samples, or delete the file."
+_AXES = {"parameters": 2, "outputs": 2, "jacobians": 3, "jacobian_norms": 1}
+_REMEDY = (
+    "Run the same `dinokit generate` again to remake its samples, import them again into a new "
+    "folder, or delete the file."
+)
 _LARGE_ROW = 2**17  # From so many bytes on, a call for each row costs less than stacking them.
 
 
@@ -68,13 +73,26 @@ def open_shard(path: Path, fingerprint: str) -> Shard:
         if file.attrs["fingerprint"] != fingerprint:
             raise DatasetError(f"{path} belongs to another dataset. Move it out of this folder.")
         indices = np.asarray(file.attrs["indices"])
-        checksums = {name: hdf5.read_whole(sums) for name, sums in file["checksums"].items()}
+        checksums = {name: hdf5.read_whole(file["checksums"][name]) for name in file["checksums"]}
         arrays = {name: hdf5.checked(file[name]) for name in checksums}
-        if any(len(rows) != len(indices) for rows in (*arrays.values(), *checksums.values())):
-            raise ValueError("its arrays differ in length")
+        _require_layout(indices, arrays, checksums)
         layout = {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}
         failures = {int(index): why for index, why in json.loads(file.attrs["failures"]).items()}
     return Shard(path, indices, failures, checksums, layout)
+
+
+def _require_layout(
+    indices: np.ndarray, arrays: Mapping[str, Any], checksums: Mapping[str, np.ndarray]
+) -> None:
+    if indices.ndim != 1 or indices.dtype.kind != "i" or (indices < 0).any():
+        raise ValueError("its indices are not sample numbers")
+    if len(indices) and (missing := {"parameters", "outputs"} - arrays.keys()):
+        raise ValueError(f"it has no {min(missing)}")
+    for name, array in arrays.items():
+        if array.dtype.kind != "f" or array.ndim != _AXES.get(name):
+            raise ValueError(f"its {name} are {array.dtype} of the shape {array.shape}")
+        if len(array) != len(indices) or checksums[name].shape != indices.shape:
+            raise ValueError("its arrays differ in length")
 
 
 class ShardWriter:

@@ -4,6 +4,7 @@ import csv
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,41 +18,55 @@ _SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|#+[,;\t]\s*[-+.\d]")
 
 
 def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> np.ndarray:
-    """Return the numbers of a CSV file as a two-dimensional array.
-
-    Cells are split at tabs, semicolons, bars, commas or spaces. Empty rows, `#` comments, titles
-    and a header are passed over. If the header names all of `columns`, in any order and letter
-    case, only these are read. Otherwise every column must hold numbers.
-    """
-    path = Path(path)
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV (UTF-8).")
-    rows = split_rows(text)
-    header, rows, places = _find_columns(rows, columns)
-    if not rows:
-        raise InputError(f"{path} has no rows of numbers.")
-    table = np.empty((len(rows), len(places)))
-    rows = [(line, cells) for line, cells in rows if cells != header]
-    for row, (line, cells) in enumerate(rows):
-        if len(cells) <= max(places) or any(cells[len(header or rows[0][1]) :]):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells where the table has "
-                f"{len(header or rows[0][1])}. Use one separator, and a point for decimals."
-            )
-        for column, place in enumerate(places):
-            number = read_number(cells[place])
-            if number is None or not math.isfinite(number):
-                raise InputError(f"{path}, line {line}: {cells[place]!r} is not a finite number.")
-            table[row, column] = number
-    return table[: len(rows)]
+    """Return the numbers of a CSV file, as `Table.numbers` does."""
+    return Table(Path(path)).numbers(columns)
 
 
-def split_rows(text: str) -> list[_Row]:
-    """Return the line number and cells of each row that has any."""
+class Table:
+    """The cells of a text file, split at tabs, semicolons, bars, commas or spaces."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            text = path.read_text(encoding="utf-8-sig", errors="replace")
+            if "\0" in text:
+                raise InputError(f"{path} is not UTF-8 text. Save it as CSV (UTF-8).")
+            self.rows = _split_rows(text)
+            """The line number, negative for a comment, and the cells of each row that has any."""
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        except csv.Error as error:
+            raise InputError(f"{path} is not a table: {error}. Save it as CSV (UTF-8).") from error
+
+    def numbers(self, columns: Sequence[str] = ()) -> np.ndarray:
+        """Return a two-dimensional array, without empty rows, `#` comments, titles and a header.
+
+        If the header names all of `columns`, in any order and letter case, only these are read.
+        Otherwise every column must hold numbers.
+        """
+        header, rows, places = _find_columns(self.rows, columns)
+        if not rows:
+            raise InputError(f"{self.path} has no rows of numbers.")
+        rows = [(line, cells) for line, cells in rows if cells != header]
+        table = np.empty((len(rows), len(places)))
+        for row, (line, cells) in enumerate(rows):
+            width = len(header or rows[0][1])
+            if len(cells) <= max(places) or any(cells[width:]):
+                raise InputError(
+                    f"{self.path}, line {line}: {len(cells)} cells where the table has {width}. "
+                    "Use one separator, and a point for decimals."
+                )
+            for column, place in enumerate(places):
+                number = read_number(cells[place])
+                if number is None or not math.isfinite(number):
+                    raise InputError(
+                        f"{self.path}, line {line}: {cells[place]!r} is not a finite number."
+                    )
+                table[row, column] = number
+        return table
+
+
+def _split_rows(text: str) -> list[_Row]:
     lines = [(n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
     # `numpy.savetxt` writes its header as a comment.
     content = [line for _, line in lines if not _is_comment(line)]
@@ -87,9 +102,11 @@ def _find_columns(
     """Return the header that names `columns` (or nothing), the data rows and the cells to read."""
     for at, (_, cells) in enumerate(rows if columns else ()):
         names = [plain_name(cell) for cell in cells]
-        if all(names.count(column) == 1 for column in columns):
+        counts = Counter(names)
+        if all(counts[column] == 1 for column in columns):
+            place_of = {name: place for place, name in enumerate(names)}
             body = [row for row in rows[at + 1 :] if row[0] > 0]
-            return cells, body, [names.index(column) for column in columns]
+            return cells, body, [place_of[column] for column in columns]
     rows = [row for row in rows if row[0] > 0]
     # A row with as many numbers as words is data, so that a typing slip is never taken for a title.
     start = 0
@@ -113,7 +130,7 @@ def _is_text(cells: list[str]) -> bool:
 def read_number(cell: str) -> float | None:
     """Read a number. A comma that was not the separator is a decimal comma."""
     cell = cell.replace("\N{MINUS SIGN}", "-")
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
+    if "," in cell and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
         raise InputError(
             f"{cell!r} may have a decimal or a thousands comma. Write it with a point."
         )

@@ -3,7 +3,9 @@ import pytest
 import scipy
 
 import toy
-from dinokit.data import InputError, active_subspace, import_dataset, kle, pod
+from dinokit.data import InputError, active_subspace, import_dataset, kle, open_dataset, pod
+from dinokit.data.header import Header, write_header
+from dinokit.data.shards import ShardWriter
 
 MODEL = toy.Toy()
 COVARIANCE = MODEL.root @ MODEL.root.T
@@ -24,6 +26,18 @@ def test_the_active_subspace_matches_a_dense_solver(toy_data):
     basis = active_subspace(toy_data, 5)
     assert_solves(basis, rows.T @ rows / 200, np.linalg.inv(COVARIANCE), 1e-4)
     assert np.array_equal(basis.mean, MODEL.mean)
+
+
+def test_the_active_subspace_of_jacobians_that_are_stored_in_a_basis(toy_data, tmp_path):
+    stored = kle(toy_data, 8)
+    write_header(tmp_path, header := Header({}, toy_data.description, stored))
+    with ShardWriter(tmp_path, header.fingerprint) as writer:
+        for row in range(20):
+            sample = toy_data[row]
+            writer.add(row, sample | {"jacobians": sample["jacobians"] @ stored.decoder})
+    rows = (data := open_dataset(tmp_path)).jacobians[:].reshape(-1, 49)
+    assert_solves(active_subspace(data, 5), rows.T @ rows / 20, np.linalg.inv(COVARIANCE), 1e-8)
+    assert active_subspace(data, 500).rank == 8
 
 
 def test_the_kle_matches_a_dense_solver(toy_data):

@@ -1,3 +1,4 @@
+import errno
 import shutil
 
 import h5py
@@ -10,6 +11,8 @@ from torch.utils.data import DataLoader
 
 import toy
 from dinokit.data import DatasetError, import_dataset, open_dataset
+from dinokit.data.hdf5 import DamagedFileError
+from dinokit.data.lazy import LazyArray
 from dinokit.data.shards import ShardWriter
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -134,3 +137,49 @@ def test_a_shard_of_another_dataset_is_refused(copy, tmp_path):
 def test_a_missing_dataset_says_what_to_give(tmp_path):
     with pytest.raises(DatasetError, match=r"no such folder.*--out"):
         open_dataset(tmp_path / "none")
+
+
+def test_a_row_costs_the_same_however_many_there_are():
+    rows = LazyArray((10**15,), np.dtype(int), lambda wanted: wanted)
+    assert (rows[-1], rows[5:7].tolist(), rows[np.array([9])]) == (10**15 - 1, [5, 6], [9])
+
+
+def test_a_file_that_the_user_has_open_is_not_damaged(copy):
+    with h5py.File(min(copy.glob("shard-*.h5"))) as shard, h5py.File(copy / "dataset.h5"):
+        assert np.array_equal(open_dataset(copy).outputs[0], shard["outputs"][0])
+
+
+def test_a_lack_of_file_handles_is_not_damage(toy_data, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EMFILE, "Unable to open file")
+
+    monkeypatch.setattr(h5py, "File", refuse)
+    with pytest.raises(DatasetError, match="too many open files") as caught:
+        toy_data.outputs[0]
+    assert not isinstance(caught.value, DamagedFileError)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda file: file.attrs.update(indices=file.attrs["indices"] + np.nan),
+        lambda file: file.attrs.update(indices=file.attrs["indices"][1:]),
+        lambda file: file.attrs.update(failures="[]"),
+        lambda file: file.attrs.update(format_version=np.inf),
+        lambda file: file.pop("checksums/parameters"),
+        lambda file: file.update(outputs=file.pop("outputs")[:, 0]),
+    ],
+)
+def test_a_shard_with_other_contents_is_damaged(copy, edit):
+    with h5py.File(min(copy.glob("shard-*.h5")), "r+") as file:
+        edit(file)
+    with pytest.raises(DamagedFileError):
+        open_dataset(copy)
+
+
+def test_jacobians_that_do_not_fit_their_samples_are_refused(tmp_path):
+    fingerprint = toy.write_dataset(tmp_path, 0).header.fingerprint
+    with ShardWriter(tmp_path, fingerprint) as writer:
+        writer.add(0, {"parameters": np.ones(49), "outputs": np.ones(6), "jacobians": np.eye(6)})
+    with pytest.raises(DatasetError, match=r"must have \(6, 49\)"):
+        open_dataset(tmp_path)

@@ -93,6 +93,8 @@ def test_an_hdf5_file_with_its_own_names(tmp_path):
         (PLAIN | {"outputs": Q[:4]}, r"shape \(4, 4\), and must be \(5, dQ\)"),
         (PLAIN | {"jacobians": J.swapaxes(1, 2)}, r"must be \(5, 4, 9\)"),
         (PLAIN | {"outputs": np.where(Q[3, 1] == Q, np.nan, Q)}, "outputs of sample 3.*NaN"),
+        (PLAIN | {"jacobians": J * 1e60}, "sample 0.*jacobian_dtype=float64"),
+        (PLAIN | {"parameter_coordinates": np.full((9, 2), np.nan)}, "coordinates.*NaN"),
         ({"parameters": M, "outputs": Q, "dq": J}, "--set jacobians=dq"),
         (PLAIN | {"outputs": np.array([Trap()] * 5)}, "no numeric array named 'outputs'"),
     ],
@@ -123,3 +125,29 @@ def test_an_import_never_overwrites(tmp_path):
     import_dataset(PLAIN, tmp_path)
     with pytest.raises(InputError, match="already holds a dataset"):
         import_dataset(PLAIN, tmp_path)
+
+
+def test_an_import_clears_what_a_killed_one_left(tmp_path):
+    (left := tmp_path / ".importabc.partial").mkdir()
+    (left / "shard-000000000-0.h5").touch()
+    assert_holds(import_dataset(PLAIN, tmp_path), J)
+    assert not left.exists()
+
+
+def test_a_mapping_may_hold_lists_and_masked_arrays(tmp_path):
+    assert_holds(import_dataset(PLAIN | {"outputs": Q.tolist(), "note": None}, tmp_path / "a"), J)
+    with pytest.raises(InputError, match=r"outputs of sample 3.*NaN"):
+        import_dataset(PLAIN | {"outputs": np.ma.masked_equal(Q, Q[3, 1])}, tmp_path / "b")
+
+
+def test_more_indices_than_an_old_hdf5_attribute_holds(tmp_path):
+    m = np.arange(9000.0)[:, None]
+    data = import_dataset({"parameters": m, "outputs": m}, tmp_path)
+    assert len(data.shards) == 1
+    assert np.array_equal(data.outputs[:, 0], data.indices)
+
+
+def test_a_folder_with_files_of_two_runs_is_refused(folder, tmp_path):
+    np.savez(folder / "JstarPhi_data.npz", JstarPhi_data=J.swapaxes(1, 2)[:4], Phi=np.eye(4))
+    with pytest.raises(InputError, match=r"JstarPhi_data.npz has the shape \(4, 9, 4\)"):
+        import_dataset(folder, tmp_path / "out")

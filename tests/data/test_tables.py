@@ -73,3 +73,9 @@ def test_a_doubtful_table_is_refused_with_its_cause(read, text, message):
 def test_utf_16_is_named(read):
     with pytest.raises(InputError, match="UTF-8"):
         read("1,2\n", encoding="utf-16")
+
+
+def test_a_table_with_a_named_column_for_each_node(read):
+    names = [f"m{node}" for node in range(40_000)]
+    table = read(",".join(names) + "\n" + ",".join(name[1:] for name in names), names[::-1])
+    assert np.array_equal(table[0], np.arange(40_000)[::-1])
