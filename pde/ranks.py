@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -87,7 +88,7 @@ def on_first_rank(comm: Any, work: Callable[[], T]) -> T:
 
 
 class Counters:
-    """Integers on rank 0 that any rank adds to atomically, without rank 0 having to answer.
+    """Integers on rank 0 that any rank adds to atomically, also while rank 0 is solving.
 
     Creating and freeing them is collective.
     """
@@ -101,7 +102,18 @@ class Counters:
         if comm.rank == 0:
             self._window.Put(np.zeros(count, dtype=np.int64), 0)
             self._window.Flush(0)
+        node = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self._freed, self._server = threading.Event(), None
+        if comm.rank == 0 and node.size < comm.size and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            self._server = threading.Thread(target=self._serve, args=[comm], daemon=True)
+            self._server.start()
+        node.Free()
         comm.Barrier()
+
+    def _serve(self, comm: Any) -> None:
+        """Without shared memory, MPI may answer other ranks only while rank 0 is in an MPI call."""
+        while not self._freed.wait(0.002):
+            comm.Iprobe()
 
     def add(self, *amounts: int) -> list[int]:
         """Add one amount to each counter, and return the values from before."""
@@ -112,5 +124,8 @@ class Counters:
 
     def free(self) -> None:
         """Release the counters. Collective."""
+        self._freed.set()
+        if self._server is not None:
+            self._server.join()
         self._window.Unlock_all()
         self._window.Free()

@@ -1,5 +1,6 @@
 """Taking up a dataset that an earlier job began, if it is the same dataset."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Mapping
@@ -48,19 +49,17 @@ def intact_samples(folder: Path, header: Header, wanted: range, comm: Any) -> Da
             if ((shard.indices >= wanted.start) & (shard.indices < wanted.stop)).any():
                 shard.verify()
         except DamagedFileError:
-            if path.exists():
-                logger.warning("%s is damaged. Its samples will be made again.", path)
+            with contextlib.suppress(FileNotFoundError):  # Another job was first.
                 path.replace(path.with_suffix(".damaged"))
+                logger.warning("%s is damaged. Its samples will be made again.", path)
             return None
         return shard
 
     def tidy_and_list() -> list[Path]:
         for path in folder.glob(f".*{PARTIAL}"):
-            try:
+            with contextlib.suppress(FileNotFoundError):
                 if path.is_file() and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                     path.unlink()
-            except FileNotFoundError:
-                continue
         return shard_paths(folder)
 
     paths = on_first_rank(comm, tidy_and_list)[comm.rank :: comm.size]

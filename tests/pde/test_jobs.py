@@ -124,6 +124,25 @@ def test_a_slow_rank_gets_fewer_samples_and_no_rank_only_dispatches(tmp_path):
     assert set(threads) == {1}
 
 
+def test_a_rank_on_another_node_is_answered_while_rank_0_is_busy(tmp_path):
+    code = """
+import sys, time
+from pathlib import Path
+from dinokit.pde.ranks import Counters, world
+
+counters, answered = Counters(world(), 1), Path(sys.argv[1])
+if world().rank == 1:
+    assert [counters.add(1) for _ in range(3)] == [[0], [1], [2]]
+    answered.touch()
+while not answered.exists():
+    time.sleep(0.01)
+counters.free()
+"""
+    words = sys.executable, "-c", code, tmp_path / "answered"
+    no_shared_memory = {"MPIR_CVAR_NOLOCAL": 1}
+    finish(start(*words, ranks=2, env=no_shared_memory), timeout=60).succeeded()
+
+
 def test_a_users_thread_setting_is_kept(tmp_path):
     env = NO_THREAD_SETTING | {"OMP_NUM_THREADS": 2, "TOY_LOG": tmp_path / "log"}
     dinokit("generate", TOY, "--samples", 2, "--out", tmp_path / "data", env=env).succeeded()
