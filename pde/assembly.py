@@ -87,6 +87,11 @@ def assemble_matrix(form: ufl.Form) -> sparse.csr_array:
     return assembler.matrix.copy()
 
 
+def mass_matrix(space: fem.FunctionSpace) -> sparse.csr_array:
+    """Return the matrix of the L2 inner product."""
+    return assemble_matrix(ufl.inner(ufl.TrialFunction(space), ufl.TestFunction(space)) * ufl.dx)
+
+
 def assemble_vector(form: ufl.Form) -> np.ndarray:
     """Assemble a linear form once."""
     return fem.assemble_vector(compile_form(form)).array.copy()

@@ -57,6 +57,11 @@ class Equations:
             fixed[condition.dof_indices()[0]] = True
         if fixed.all():
             raise InputError("The Dirichlet conditions fix the whole state. Use a finer mesh.")
+        if idle := np.count_nonzero(~fixed & (np.diff(self._tangent.matrix.indptr) == 0)):
+            raise InputError(
+                f"{idle} degrees of freedom of the state are in no equation. Integrate the "
+                "residual over the whole mesh, or fix them with a Dirichlet condition."
+            )
         self._solver = choose_solver(self._tangent.matrix, np.flatnonzero(~fixed), petsc)
         self.free = self._solver.order
 

@@ -1,8 +1,10 @@
 """Reading a mesh with its tags from a Gmsh or XDMF file."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import dolfinx
@@ -31,7 +33,7 @@ def read_mesh(path: str | os.PathLike[str]) -> TaggedMesh:
         raise InputError(f"{path} is not a mesh file. Give an existing .msh or .xdmf file.")
     try:
         return reader(path)
-    except ImportError:
+    except (ImportError, InputError):
         raise
     except Exception as error:  # Gmsh raises plain exceptions.
         raise InputError(
@@ -44,20 +46,38 @@ def _read_gmsh(path: Path) -> TaggedMesh:
     import gmsh
     from dolfinx.io.gmsh import model_to_mesh
 
-    gmsh.initialize(interruptible=False)
-    try:
-        gmsh.option.setNumber("General.Terminal", 0)
-        with path.open("rb") as file:  # Gmsh would run any other text as a script.
-            if not file.read(11).startswith(b"$MeshFormat"):
-                raise ValueError("it does not start with $MeshFormat")
+    with path.open("rb") as file:  # Gmsh would run any other text as a script.
+        if not file.read(11).startswith(b"$MeshFormat"):
+            raise ValueError("it does not start with $MeshFormat")
+    with _empty_model(gmsh):
         gmsh.merge(str(path))
+        if len(gmsh.model.mesh.getElementTypes(gmsh.model.getDimension())) > 1:
+            raise InputError(
+                f"{path} mixes cells of several shapes. Mesh it with one, such as triangles or "
+                "tetrahedra."
+            )
         points = gmsh.model.mesh.getNodes()[1].reshape(-1, 3)
         dimension = int(np.flatnonzero(points.any(axis=0))[-1]) + 1
         data = model_to_mesh(gmsh.model, MPI.COMM_SELF, 0, gdim=dimension)
-    finally:
-        gmsh.finalize()
     tags = {name: group.tag for name, group in data.physical_groups.items()}
     return TaggedMesh(data.mesh, data.cell_tags, data.facet_tags, tags)
+
+
+@contextlib.contextmanager
+def _empty_model(gmsh: Any) -> Iterator[None]:
+    """Gmsh has one session for a process. Leave it as it was if the user has begun it."""
+    with contextlib.ExitStack() as stack:
+        if gmsh.isInitialized():
+            terminal = gmsh.option.getNumber("General.Terminal")
+            stack.callback(gmsh.option.setNumber, "General.Terminal", terminal)
+            stack.callback(gmsh.model.setCurrent, gmsh.model.getCurrent())
+            gmsh.model.add("dinokit")
+            stack.callback(gmsh.model.remove)
+        else:
+            gmsh.initialize(interruptible=False)
+            stack.callback(gmsh.finalize)
+        gmsh.option.setNumber("General.Terminal", 0)
+        yield
 
 
 def _read_xdmf(path: Path) -> TaggedMesh:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import ufl
-from dolfinx import fem, geometry
+from dolfinx import fem
 from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dinokit.data import InputError
 from dinokit.data.tables import read_table
-from dinokit.pde.assembly import assemble_matrix, assemble_vector
+from dinokit.pde.assembly import assemble_vector, mass_matrix
+from dinokit.pde.locating import locate
 from dinokit.pde.spaces import collapse, dof_coordinates, size_of
 
 
@@ -47,11 +48,22 @@ class Sensors:
         points = self._read(space.mesh.geometry.dim)
         padded = np.zeros((len(points), 3))
         padded[:, : points.shape[1]] = points
-        function = fem.Function(space)
-        parts = _leaves(function if self._subspace is None else function.sub(self._subspace))
+        size, function = size_of(space), fem.Function(space)
+        if self._subspace is None:
+            parts = _leaves(function)
+        else:
+            parts = _leaves(function.sub(_checked_subspace(space, self._subspace)))
         values, block = function.x.array, space.dofmap.bs
         rows = []
-        for point, cell in zip(padded, _locate(space.mesh, padded), strict=True):
+        for number, (point, cell) in enumerate(
+            zip(padded, locate(space.mesh, padded), strict=True)
+        ):
+            if cell is None:
+                place = ", ".join(f"{x:.10g}" for x in points[number])
+                raise InputError(
+                    f"Sensor {number} (counting from 0) at ({place}) lies outside the mesh. "
+                    "Move it inside or remove it."
+                )
             dofs = (space.dofmap.cell_dofs(cell)[:, None] * block + np.arange(block)).ravel()
             columns = []
             for dof in dofs:
@@ -61,7 +73,7 @@ class Sensors:
             rows += [(dofs, weights) for weights in np.transpose(columns)]
         indices, data = (np.concatenate(part) for part in zip(*rows, strict=True))
         indptr = np.arange(len(rows) + 1) * len(rows[0][0])
-        matrix = sparse.csr_array((data, indices, indptr), (len(rows), size_of(space)))
+        matrix = sparse.csr_array((data, indices, indptr), (len(rows), size))
         matrix.eliminate_zeros()
         return Discretized(matrix, np.repeat(points, len(rows) // len(points), axis=0))
 
@@ -116,14 +128,18 @@ class FullState:
         """Return rows of the identity, with their nodes and mass matrix."""
         matrix = sparse.eye_array(size_of(space), format="csr")
         if self._subspace is not None:
-            space, dofs = collapse(space.sub(self._subspace))
+            space, dofs = collapse(space.sub(_checked_subspace(space, self._subspace)))
             matrix = matrix[dofs]
         return Discretized(matrix, dof_coordinates(space), mass_matrix(space))
 
 
-def mass_matrix(space: fem.FunctionSpace) -> sparse.csr_array:
-    """Return the matrix of the L2 inner product."""
-    return assemble_matrix(ufl.inner(ufl.TrialFunction(space), ufl.TestFunction(space)) * ufl.dx)
+def _checked_subspace(space: fem.FunctionSpace, number: int) -> int:
+    if not 0 <= number < space.num_sub_spaces:
+        raise InputError(
+            f"There is no subspace {number}: the state has {space.num_sub_spaces} parts. Count "
+            "from 0, or leave `subspace` out."
+        )
+    return number
 
 
 def _leaves(function: fem.Function) -> list[fem.Function]:
@@ -132,26 +148,3 @@ def _leaves(function: fem.Function) -> list[fem.Function]:
     if not space.ufl_element().is_mixed:
         return [function]
     return [leaf for i in range(space.num_sub_spaces) for leaf in _leaves(function.sub(i))]
-
-
-def _locate(mesh: Any, points: np.ndarray) -> list[int]:
-    """Return a cell for each point. FEniCSx's own search accepts points outside a small mesh."""
-    dimension = mesh.topology.dim
-    tolerance = 1e-9 * np.ptp(mesh.geometry.x, axis=0).max()
-    tree = geometry.bb_tree(mesh, dimension, padding=tolerance)
-    candidates = geometry.compute_collisions_points(tree, points)
-    cells = []
-    for number, point in enumerate(points):
-        near = np.sort(candidates.links(number))
-        repeated = np.tile(point, (len(near), 1))
-        distances = np.empty(0)
-        if len(near):
-            distances = geometry.squared_distance(mesh, dimension, near, repeated)
-        if distances.min(initial=np.inf) > tolerance**2:
-            place = ", ".join(f"{x:.10g}" for x in point[: mesh.geometry.dim])
-            raise InputError(
-                f"Sensor {number} (counting from 0) at ({place}) lies outside the mesh. "
-                "Move it inside or remove it."
-            )
-        cells.append(int(near[np.argmin(distances)]))
-    return cells

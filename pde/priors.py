@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dinokit.data import InputError
+from dinokit.data.selected_inverse import sandwich_diagonal
 from dinokit.pde.assembly import assemble_matrix, assemble_vector
 from dinokit.pde.linear.choice import choose_solver
-from dinokit.pde.linear.interface import COLUMNS_AT_ONCE
 from dinokit.pde.spaces import as_function, size_of
 
 
@@ -47,7 +47,9 @@ class BiLaplacianPrior:
         if space.ufl_element().is_mixed or space.ufl_element().sobolev_space.name != "H1":
             raise InputError("The bi-Laplacian prior needs a continuous space, such as ('P', 1).")
         theta = _anisotropy(anisotropy, mesh.geometry.dim)
-        self.gamma, self.delta = _coefficients(gamma, delta, variance, correlation_length, theta)
+        self.gamma, self.delta = _coefficients(
+            gamma, delta, variance, correlation_length, theta, mesh.topology.dim
+        )
         self.mean = as_function(space, mean).x.array.copy()
 
         a, b = ufl.TrialFunction(space), ufl.TestFunction(space)
@@ -73,15 +75,8 @@ class BiLaplacianPrior:
         return field
 
     def variance(self) -> np.ndarray:
-        """Return the exact variance at each node, at the cost of one solve per node."""
-        order, factor = self._solver
-        identity, mass = sparse.eye_array(self._size, format="csr"), self.mass[order][:, order]
-        variance = np.empty(self._size)
-        for start in range(0, self._size, COLUMNS_AT_ONCE):
-            nodes = slice(start, start + COLUMNS_AT_ONCE)
-            columns = factor.sandwich(identity, sparse.csr_array(identity[nodes].T))
-            variance[order[nodes]] = np.einsum("ij,ij->j", columns, mass @ columns)
-        return variance
+        """Return the exact variance at each node."""
+        return sandwich_diagonal(self.stiffness, self.mass)
 
     @cached_property
     def _solver(self) -> Any:
@@ -127,6 +122,7 @@ def _coefficients(
     variance: float | None,
     length: float | None,
     theta: np.ndarray,
+    dimension: int,
 ) -> tuple[float, float]:
     """Return gamma and delta. The field is a Matern field of smoothness 2 - dimension / 2."""
     given = {"gamma": gamma, "delta": delta, "variance": variance, "correlation_length": length}
@@ -137,9 +133,10 @@ def _coefficients(
         return float(gamma), float(delta)
     if not (variance and length) or gamma or delta:
         raise InputError("Give the prior gamma and delta, or variance and correlation_length.")
-    dimension = len(theta)
     smoothness = 2 - dimension / 2
     kappa = math.sqrt(8 * smoothness) / length
-    volume = (4 * math.pi) ** (dimension / 2) * math.sqrt(np.linalg.det(theta))
+    # On a surface in space, Theta's mean stretch stands for that within the surface.
+    stretch = math.sqrt(np.linalg.det(theta)) ** (dimension / len(theta))
+    volume = (4 * math.pi) ** (dimension / 2) * stretch
     gamma = math.sqrt(math.gamma(smoothness) / (volume * variance)) / kappa**smoothness
     return gamma, gamma * kappa**2

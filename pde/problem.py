@@ -11,12 +11,13 @@ from scipy import sparse
 
 from dinokit.data import Description, InputError
 from dinokit.pde.arguments import parameter_vector
+from dinokit.pde.assembly import mass_matrix
 from dinokit.pde.equations import Equations, Residual
 from dinokit.pde.linear.interface import Factor
 from dinokit.pde.linearization import ProblemLinearization
 from dinokit.pde.model import Prior, SolveError
 from dinokit.pde.newton import newton
-from dinokit.pde.observations import Observation, mass_matrix
+from dinokit.pde.observations import Observation
 from dinokit.pde.priors import BiLaplacianPrior
 from dinokit.pde.solver_settings import SolverSettings
 from dinokit.pde.spaces import as_function, dof_coordinates, mesh_arrays, size_of

@@ -20,6 +20,12 @@ def size_of(space: fem.FunctionSpace) -> int:
             "The mesh is spread over several ranks, and each rank must solve samples of its own. "
             "Create the mesh on MPI.COMM_SELF."
         )
+    if space.mesh.geometry.x.dtype != np.float64 or dolfinx.default_scalar_type != np.float64:
+        raise InputError(
+            f"The mesh is {space.mesh.geometry.x.dtype} and FEniCSx computes in "
+            f"{np.dtype(dolfinx.default_scalar_type)}. Both must be float64: create the mesh with "
+            "that dtype, and use a real, double-precision build of PETSc."
+        )
     return int(space.dofmap.index_map.size_local * space.dofmap.index_map_bs)
 
 
@@ -56,16 +62,22 @@ def mesh_arrays(mesh: dolfinx.mesh.Mesh) -> tuple[np.ndarray, np.ndarray]:
 def as_function(space: fem.FunctionSpace, value: Any) -> fem.Function:
     """Make a function from a number, one per component, nodal values, a `Field` or a function."""
     function = fem.Function(space)
+    value = value.value if isinstance(value, fem.Constant) else value
     if callable(value):
         function.interpolate(value)
         return function
-    array, components = np.asarray(value, dtype=np.float64), space.dofmap.index_map_bs
-    if array.size not in (1, components, function.x.array.size):
+    array, size = np.asarray(value, dtype=np.float64), function.x.array.size
+    is_nodal = space.ufl_element().is_mixed or space.element.interpolation_ident
+    components = space.dofmap.index_map_bs if is_nodal else space.value_size
+    if array.size not in (1, components, size):
         raise InputError(
-            f"{array.size} numbers do not fit a space with {components} components and "
-            f"{function.x.array.size} degrees of freedom."
+            f"{array.size} numbers do not fit a space with {components} components and {size} "
+            "degrees of freedom."
         )
-    function.x.array[:] = np.resize(array, function.x.array.size)
+    if is_nodal or array.size == size:
+        function.x.array[:] = np.resize(array, size)
+    else:  # The degrees of freedom are moments, as in a Raviart-Thomas space.
+        function.interpolate(lambda x: np.resize(array, (components, 1)).repeat(x.shape[1], axis=1))
     return function
 
 

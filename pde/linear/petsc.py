@@ -15,6 +15,7 @@ from dinokit.pde.model import SolveError
 
 PETSc: Any = _PETSc  # Its stubs leave out most of the module.
 _NEED_SYMMETRY = {"cg", "minres", "cholesky", "icc"}
+_FACTORIZATIONS = ("lu", "cholesky")
 _prefixes = (f"dinokit{number}_" for number in itertools.count())
 
 
@@ -29,6 +30,11 @@ class PetscSolver:
         database.prefixPush(self._prefix)
         database.insertString(options)
         database.prefixPop()
+        method, preconditioner = (database.getString(key, "") for key in ("ksp_type", "pc_type"))
+        if method in ("preonly", "none") and preconditioner not in _FACTORIZATIONS:
+            # PETSc reports one application of any preconditioner as converged. Newton's method
+            # would make up for its error, and the Jacobians would keep it.
+            database["ksp_type"] = "gmres"
         weakref.finalize(self, _forget_options, self._prefix)
 
     def factor(self, values: np.ndarray) -> Factor:
@@ -100,20 +106,20 @@ class _PetscFactor(Factor):
 
     def _sandwich(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
         dense = np.asfortranarray(b if isinstance(b, np.ndarray) else b.toarray())
+        ksp, by_transposing = self._choose(transpose)
+        if ksp.getType() != "preonly":  # A block solve reports on its last column only.
+            return left @ np.column_stack([self.solve(c, transpose=transpose) for c in dense.T])
         x = np.zeros_like(dense)
         blocks = [
             PETSc.Mat().createDense(a.shape, array=a, comm=PETSc.COMM_SELF) for a in (dense, x)
         ]
-        ksp, by_transposing = self._choose(transpose)
-        if ksp.getType() != "preonly":  # A block solve reports on its last column only.
-            return left @ np.column_stack([self.solve(c, transpose=transpose) for c in dense.T])
         (ksp.matSolveTranspose if by_transposing else ksp.matSolve)(*blocks)
         self._solver.require_convergence(ksp)
         return left @ blocks[1].getDenseArray()
 
     def _choose(self, transpose: bool) -> tuple[Any, bool]:
         """Return a KSP and whether to apply it transposed, which few preconditioners can."""
-        if not transpose or self._ksp.getPC().getType() in ("lu", "cholesky"):
+        if not transpose or self._ksp.getPC().getType() in _FACTORIZATIONS:
             return self._ksp, transpose
         return self._transposed_ksp, False
 

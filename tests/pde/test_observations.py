@@ -47,3 +47,9 @@ def test_the_full_state_has_the_l2_norm(plane):
     q = observe(FullState(), plane)
     assert q == pytest.approx(nodes @ [1, 2])
     assert q @ mass @ q == pytest.approx(8 / 3)
+
+
+@pytest.mark.parametrize("observation", [Sensors([(0, 0)], subspace=1), FullState(subspace=1)])
+def test_a_subspace_that_the_state_lacks_is_named(plane, observation):
+    with pytest.raises(InputError, match="no subspace 1"):
+        observe(observation, plane)

@@ -1,12 +1,15 @@
 import tracemalloc
 
+import basix.ufl
 import numpy as np
 import pytest
+import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
 from dinokit.data import InputError
 from dinokit.pde import BiLaplacianPrior
+from dinokit.pde.spaces import mesh_arrays
 
 
 def space(cells):
@@ -37,6 +40,24 @@ def test_variance_and_correlation_length_hold_in_the_interior():
     covariance = inverse.T @ prior.mass @ inverse
     assert covariance[0, 0] == pytest.approx(2.5, rel=0.05)
     assert covariance[0, 1] / 2.5 == pytest.approx(0.14, abs=0.01)  # sqrt(8) K_1(sqrt(8)).
+
+
+def test_a_surface_in_space_has_the_variance_of_the_plane():
+    points, cells = mesh_arrays((flat := space(6)).mesh)
+    domain = ufl.Mesh(basix.ufl.element("P", "triangle", 1, shape=(3,)))
+    tilted = points @ [[0.6, 0, 0.8], [0, 1, 0]]
+    surface = mesh.create_mesh(MPI.COMM_SELF, cells.astype(np.int64), domain, tilted)
+    found, wanted = (
+        np.sort(BiLaplacianPrior(nodes, variance=2, correlation_length=0.5).variance())
+        for nodes in (fem.functionspace(surface, ("P", 1)), flat)
+    )
+    assert found == pytest.approx(wanted)
+
+
+def test_the_variance_of_a_quadratic_vector_field():
+    prior = BiLaplacianPrior(fem.functionspace(space(4).mesh, ("P", 2, (2,))), gamma=0.1, delta=1)
+    inverse = np.linalg.inv(prior.stiffness.toarray())
+    assert prior.variance() == pytest.approx((inverse @ prior.mass @ inverse).diagonal(), rel=1e-10)
 
 
 def test_memory_is_linear_in_the_nodes():

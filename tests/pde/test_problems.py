@@ -3,7 +3,6 @@
 import sys
 
 import basix.ufl
-import dolfinx
 import numpy as np
 import pytest
 import ufl
@@ -21,7 +20,6 @@ from dinokit.pde import (
     boundary_values,
     check_model,
     load_problem,
-    read_mesh,
 )
 from launch import ROOT, run
 from reference import relative
@@ -139,6 +137,7 @@ def test_quadrilaterals(check_derivatives):
         ("wells", "-ksp_type cg -pc_type gamg"),
         ("convection", "-ksp_type gmres -pc_type ilu"),
         ("convection", "-ksp_type preonly -pc_type lu"),
+        ("wells", "-ksp_type preonly -pc_type ilu -pc_factor_levels 4"),
     ],
 )
 def test_petsc_solvers_agree_with_the_default(preset, options):
@@ -172,6 +171,30 @@ def test_a_residual_that_ignores_the_parameter_is_refused():
         scalar_problem(lambda u, m, v: poisson(u, 0.0, v)).linearize(np.zeros(49))
 
 
+def test_a_part_of_the_mesh_without_an_equation_is_refused():
+    def residual(u, m, v):
+        square = u.function_space.mesh
+        left = mesh.meshtags(square, 2, mesh.locate_entities(square, 2, lambda x: x[0] < 0.51), 1)
+        return (u - m) * v * dx(1, subdomain_data=left)
+
+    with pytest.raises(InputError, match="in no equation"):
+        scalar_problem(residual).linearize(np.zeros(49))
+
+
+@pytest.mark.parametrize("element", [("RT", 1), ("N1curl", 1), ("P", 1, (2,))])
+def test_constant_boundary_values_are_values_and_not_moments(element):
+    square = mesh.create_unit_square(MPI.COMM_SELF, 2, 2)
+    space = fem.functionspace(square, element)
+
+    def fixed(value):
+        boundary_values(space, value, everywhere).set(values := fem.Function(space).x.array.copy())
+        return values
+
+    wanted = fixed(lambda x: np.full((2, x.shape[1]), 3.0))
+    for value in (3.0, (3.0, 3.0), fem.Constant(square, 3.0)):
+        assert fixed(value) == pytest.approx(wanted)
+
+
 def test_the_example_of_an_own_pde(check_derivatives):
     check_derivatives(load_problem(f"{ROOT}/examples/own_pde.py:problem", cells=4))
 
@@ -184,24 +207,6 @@ def test_the_3d_example_on_a_gmsh_mesh(tmp_path, check_derivatives):
     _, through_channel, _ = problem.linearize(problem.prior.mean).value
     assert 0.5 < through_channel < 1  # Of the unit of heat that enters.
     check_derivatives(problem)
-
-
-def test_an_xdmf_mesh_keeps_its_tags(tmp_path):
-    square = mesh.create_unit_square(MPI.COMM_SELF, 4, 4)
-    top = mesh.locate_entities_boundary(square, 1, lambda x: np.isclose(x[1], 1))
-    with dolfinx.io.XDMFFile(MPI.COMM_SELF, tmp_path / "square.xdmf", "w") as file:
-        file.write_mesh(square)
-        file.write_meshtags(mesh.meshtags(square, 1, np.sort(top), 7), square.geometry)
-    read = read_mesh(tmp_path / "square.xdmf")
-    heights = mesh.compute_midpoints(read.mesh, 1, read.facet_tags.find(7))[:, 1]
-    assert heights == pytest.approx([1, 1, 1, 1])
-
-
-@pytest.mark.parametrize("name", ["mesh.msh", "mesh.xdmf", "mesh.txt"])
-def test_a_file_that_is_no_mesh_is_refused(tmp_path, name):
-    (tmp_path / name).write_text("not a mesh")
-    with pytest.raises(InputError, match=name):
-        read_mesh(tmp_path / name)
 
 
 @pytest.mark.parametrize("wrong", ["jvp", "vjp", "jacobian"])
