@@ -25,7 +25,7 @@ _COMMANDS_OF = {
     "operators": ("run", "train", "evaluate", "predict", "infer", "propagate", "export"),
     "experiments": ("experiment", "benchmark"),
 }
-_FENICSX = "fenics-dolfinx=0.11 petsc4py mpich numba scikit-sparse"
+_FENICSX = 'fenics-dolfinx=0.11 petsc4py mpich numba "scikit-sparse>=0.5"'
 _FROM_CONDA = {
     _FENICSX: ("dolfinx", "ufl", "basix", "ffcx", "petsc4py", "mpi4py"),
     "python-gmsh": ("gmsh",),

@@ -36,6 +36,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc"]
 
 html_theme = "furo"
 html_title = "dinokit"
+html_theme_options = {"light_css_variables": {"code-font-size": "73%"}}  # 100 columns fit.
 html_show_copyright = False
 html_copy_source = False
 myst_heading_anchors = 4
