@@ -55,19 +55,8 @@ def load_models(
     operator = options.read_operator(Path(model), device, network)
     if correct is None:
         return operator, None
-    problem = build_problem(correct, settings, reserved=known)
-    inherited = _settings_of_training(problem, operator.training_record.get("dataset") or {})
-    if changes := {key: value for key, value in inherited.items() if key not in settings}:
-        problem = build_problem(correct, settings | changes, reserved=known)
-    return operator, problem
-
-
-def _settings_of_training(problem: Any, dataset: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings in which the training data's problem differs, if it is this one."""
-    origin = getattr(problem, "origin", {})
-    if origin.get("problem") != dataset.get("problem"):
-        return {}
-    return {key: dataset[key] for key in origin if dataset.get(key, origin[key]) != origin[key]}
+    like = operator.training_record.get("dataset")
+    return operator, build_problem(correct, settings, reserved=known, like=like)
 
 
 def load_prior(path: Path | None, models: Any) -> Any:

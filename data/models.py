@@ -4,6 +4,7 @@ This needs no torch, so that a model can be inspected at once and anywhere.
 """
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from dinokit.data.flattening import digest
 
 FORMAT_VERSION = 1
 MODEL_NAME, CHECKPOINT_NAME = "operator.safetensors", "checkpoint.safetensors"
+_PARTS = ("architecture", "network_class", "training", "seen", "spaces", "weights")
 
 
 def model_path(path: Path) -> Path:
@@ -90,7 +92,50 @@ def read_tree(path: Path, as_tensor: Callable[[np.ndarray], Any] = np.asarray) -
     except DinokitError:
         raise
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
-        raise ModelFileError(
-            f"{path} is damaged, or is not a dinokit model ({error}). Restore it from a copy, or "
-            "train again in a new folder."
-        ) from error
+        raise _damaged(path, error) from error
+
+
+def read_model(path: Path, as_tensor: Callable[[np.ndarray], Any] = np.asarray) -> dict[str, Any]:
+    """Read an operator's tree, and refuse one whose parts are missing, do not fit or hold NaN."""
+    tree = read_tree(path, as_tensor)
+    try:
+        _check_operator(tree)
+    except KeyError as error:
+        raise _damaged(path, f"it has no {error}") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise _damaged(path, error) from None
+    return tree
+
+
+def network_weights(tree: dict[str, Any]) -> int:
+    """Return how many numbers an operator's network stores."""
+    weights = tree["weights"].items()
+    return sum(math.prod(a.shape) for name, a in weights if name.startswith("reduced.network."))
+
+
+def _check_operator(tree: dict[str, Any]) -> None:
+    if missing := [part for part in _PARTS if part not in tree]:
+        raise KeyError(missing[0])
+    weights = {name: np.asarray(array) for name, array in tree["weights"].items()}
+    for side in ("input", "output"):
+        size, rank = weights[f"{side}_encoder"].shape
+        shapes = [weights[f"{side}_{part}"].shape for part in ("decoder", "mean", "eigenvalues")]
+        if shapes != [(size, rank), (size,), (rank,)]:
+            raise ValueError(f"the parts of its {side} basis do not fit each other")
+    for name, array in weights.items():
+        # A network of the user's may hold infinity on purpose, as in a mask.
+        is_own = tree["architecture"] is None and name.startswith("reduced.network.")
+        if np.isnan(array).any() or not (is_own or np.isfinite(array).all()):
+            raise ValueError(f"{name} is not finite")
+    if (sizes := tree["architecture"]) is not None:
+        # Every network has at least so many, which bounds what building it can allocate.
+        fewest = sizes["width"] * (1 + sizes["width"] * (sizes["depth"] - 1))
+        if fewest > network_weights(tree):
+            raise ValueError(f"it has too few weights for the network {sizes}")
+
+
+def _damaged(path: Path, cause: object) -> ModelFileError:
+    return ModelFileError(
+        f"{path} is damaged, or is not a dinokit model ({cause}). Restore it from a copy, or "
+        "train again in a new folder."
+    )

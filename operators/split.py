@@ -40,7 +40,7 @@ def signatures(data: Dataset) -> np.ndarray:
     """Return a few fixed sums over each parameter. Unlike a hash, they outlast rounding."""
     nodes = np.arange(1.0, data.parameters.shape[1] + 1)
     weights = np.cos(np.outer(nodes**1.5, np.sqrt(np.arange(2, 2 + _SIGNATURE_SIZE))))
-    return np.concatenate([batch.parameters[:] @ weights for batch in data.batches()])
+    return np.concatenate([block @ weights for block in data.parameters.blocks()])
 
 
 def unseen(data: Dataset, seen: np.ndarray) -> Dataset:

@@ -10,7 +10,7 @@ from torch import nn
 from dinokit.data import Basis, Description
 from dinokit.data.errors import ModelFileError
 from dinokit.data.flattening import flatten, unflatten
-from dinokit.data.models import model_path, read_tree, write_tree
+from dinokit.data.models import model_path, read_model, write_tree
 from dinokit.operators.devices import choose_device
 from dinokit.operators.networks.choice import Architecture, NetworkFactory
 from dinokit.operators.networks.geometry import Spaces
@@ -34,7 +34,7 @@ def load_operator(
     """
     file = model_path(Path(path))
     with torch.inference_mode(False):
-        operator = operator_from_tree(read_tree(file, torch.tensor), file, network)
+        operator = operator_from_tree(read_model(file, torch.tensor), file, network)
         return operator.to(choose_device(device)).eval()
 
 

@@ -32,19 +32,33 @@ def load_problem(name: str, /, **settings: Any) -> Any:
     return build_problem(name, settings)
 
 
-def build_problem(name: str, settings: Mapping[str, Any], *, reserved: Collection[str] = ()) -> Any:
-    """Do the work of `load_problem`, for a caller that has the settings `reserved` of its own."""
+def build_problem(
+    name: str,
+    settings: Mapping[str, Any],
+    *,
+    reserved: Collection[str] = (),
+    like: Mapping[str, Any] | None = None,
+) -> Any:
+    """Do the work of `load_problem`, for a caller that has the settings `reserved` of its own.
+
+    If `like` is the record of a dataset of this problem, its settings replace the defaults.
+    """
     if importlib.util.find_spec("dolfin") is not None and world().size > 1:
-        return IsolatedModel(partial(build_problem, name, dict(settings), reserved=set(reserved)))
+        build = partial(build_problem, name, dict(settings), reserved=set(reserved), like=like)
+        return IsolatedModel(build)
     function, label = _find(name)
     kind = _settings_of(function)
+    if like is not None and like.get("problem") == label:
+        usual = {key: _recorded(field.default) for key, field in kind.model_fields.items()}
+        changed = {key: like[key] for key in usual.keys() & like.keys() if like[key] != usual[key]}
+        settings = changed | dict(settings)
     if clash := sorted(set(kind.model_fields) & {*reserved, "problem"}):
         raise InputError(f"{label} has an argument {clash[0]!r}, as dinokit has. Rename it.")
     require_known(settings, {*kind.model_fields, *SolverSettings.model_fields, *reserved})
     own, solver = kind.split({key: _plain(value) for key, value in settings.items()})
     arguments = dict(kind(**own))
     model = _as_model(function(**arguments), label)
-    resolved = to_jsonable_python(arguments, fallback=_describe_value)
+    resolved = _recorded(arguments)
     if isinstance(getattr(model, "solver", None), SolverSettings):
         model.solver = model.solver.replace(**solver)
     elif solver:
@@ -79,6 +93,10 @@ def _settings_of(function: Callable[..., Any]) -> type[Settings]:
 
 def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _recorded(value: Any) -> Any:
+    return to_jsonable_python(value, fallback=_describe_value)
 
 
 def _describe_value(value: Any) -> Any:

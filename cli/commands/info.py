@@ -78,9 +78,9 @@ def _verify(path: Path) -> None:
 
 
 def _model_record(path: Path) -> dict[str, Any]:
-    from dinokit.data.models import model_path, read_tree
+    from dinokit.data.models import model_path, network_weights, read_model
 
-    tree = read_tree(file := model_path(path))
+    tree = read_model(file := model_path(path))
     weights, training = tree["weights"], dict(tree["training"])
     (parameters, inputs), (outputs, rank) = (
         weights[f"{side}_encoder"].shape for side in ("input", "output")
@@ -93,7 +93,7 @@ def _model_record(path: Path) -> dict[str, Any]:
         "input_rank": inputs,
         "output_rank": rank,
         "network": tree["architecture"] or tree["network_class"],
-        "weights": sum(a.size for name, a in weights.items() if name.startswith("reduced.network")),
+        "weights": network_weights(tree),
         "dataset": training.pop("dataset", None),
         "training": {key: value for key, value in training.items() if value not in (None, {})},
     }

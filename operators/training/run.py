@@ -15,7 +15,7 @@ from torch import nn
 
 from dinokit.data import Dataset, InputError, import_dataset, open_dataset
 from dinokit.data.errors import StoppedError
-from dinokit.data.models import read_tree, write_tree
+from dinokit.data.models import read_model, write_tree
 from dinokit.data.progress import Progress, no_progress
 from dinokit.operators.building import build_operator, choose_network, reduce_samples
 from dinokit.operators.devices import choose_device
@@ -145,7 +145,7 @@ class _Run:
             folder.require_same_run(self._record)
             for file in (folder.model, folder.checkpoint):
                 if file.exists():
-                    return read_tree(file, torch.tensor)
+                    return read_model(file, torch.tensor)
         self._progress("Fitting bases", 0, 1)
         operator = build_operator(self._fitting, self._settings, network=self._network)
         self._progress("Fitting bases", 1, 1)

@@ -8,6 +8,7 @@ import torch
 import own_network
 import toy
 from dinokit.data.errors import ModelFileError
+from dinokit.data.models import read_tree, write_tree
 from dinokit.operators import load_operator, save_operator, train
 from launch import python
 
@@ -70,6 +71,23 @@ def test_a_damaged_file_is_refused(trained, tmp_path, damage):
     (tmp_path / "file").write_bytes(damage((trained[1] / "operator.safetensors").read_bytes()))
     with pytest.raises(ModelFileError, match="is damaged"):
         load_operator(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tree: tree["weights"]["output_mean"].fill_(torch.nan), "output_mean is not finite"),
+        (lambda tree: tree["weights"].update(input_mean=torch.ones(2)), "input basis do not fit"),
+        (lambda tree: tree["architecture"].update(width=8192, depth=64), "too few weights"),
+        (lambda tree: tree.pop("spaces"), "no 'spaces'"),
+    ],
+)
+def test_an_intact_file_with_wrong_contents_is_refused(trained, tmp_path, command, change, cause):
+    change(tree := read_tree(trained[1] / "operator.safetensors", torch.tensor))
+    write_tree(tmp_path / "file", tree)
+    with pytest.raises(ModelFileError, match=cause):
+        load_operator(tmp_path / "file")
+    command("info", tmp_path / "file").refused(cause)
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
