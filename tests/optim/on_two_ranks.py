@@ -80,8 +80,8 @@ def alone(build):
     return zoo.trained(partial(build, distributed=False)) if dist.get_rank() else None
 
 
-def sharded_network():
-    model, mesh = zoo.network(), init_device_mesh("cpu", (2,))
+def sharded_network(width=5):
+    model, mesh = zoo.network(width=width), init_device_mesh("cpu", (2,))
     fully_shard(model[0], mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -90,8 +90,8 @@ def whole_weights(model):
     return torch.cat([param.full_tensor().detach().flatten() for param in model.parameters()])
 
 
-def fsdp(build):
-    model = sharded_network()
+def fsdp(build, width=5):
+    model = sharded_network(width)
     try:
         optimizer = build(model.parameters())
     except ValueError as error:
@@ -141,7 +141,10 @@ def scenarios(folder):
         yield ("ddp_with_hessian_batch", name), partial(ddp_with_hessian_batch, build)
     for name, build in zoo.LOSS_ONLY.items():
         yield ("fsdp_resumed", name), partial(fsdp_resumed, build, folder / name)
-    yield ("fsdp_compiled", "NGNMD"), partial(fsdp, partial(zoo.ALL["NGNMD"], compile=True))
+    yield (
+        ("fsdp_compiled", "NGNMD"),
+        partial(fsdp, partial(zoo.ALL["NGNMD"], compile=True), zoo.WIDE),
+    )
     for kind in ("ddp", "no_sync", "fsdp"):
         yield ("noise", kind), partial(noise, kind)
     yield "line_search", ddp_with_line_search

@@ -33,8 +33,8 @@ def on_ranks(tmp_path_factory):
     return lookup
 
 
-def on_one_process(build, step=zoo.plain_step):
-    model = zoo.network()
+def on_one_process(build, step=zoo.plain_step, width=5):
+    model = zoo.network(width=width)
     optimizer = build(model.parameters())
     for batch in zoo.lopsided_batches():
         step(model, optimizer, batch)
@@ -56,7 +56,8 @@ CASES = {
 def test_ranks_agree_with_each_other_and_with_one_process(on_ranks, scenario, name):
     first, second = on_ranks((scenario, name))
     zoo.assert_same(first, second)
-    zoo.assert_close(first, on_one_process(zoo.ALL[name]))
+    width = zoo.WIDE if scenario == "fsdp_compiled" else 5
+    zoo.assert_close(first, on_one_process(zoo.ALL[name], width=width))
 
 
 def test_ranks_search_one_line(on_ranks):

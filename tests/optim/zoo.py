@@ -42,9 +42,13 @@ CURVATURE = HUTCHINSON | {
 ALL = LOSS_ONLY | CURVATURE
 
 
-def network(dtype=torch.float64, middle=nn.Tanh):
+WIDE = 1500
+"""A width at which each rank's shard is large enough to be compiled."""
+
+
+def network(dtype=torch.float64, middle=nn.Tanh, width=5):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 5), middle(), nn.Linear(5, 3)).to(dtype)
+    return nn.Sequential(nn.Linear(4, width), middle(), nn.Linear(width, 3)).to(dtype)
 
 
 def batches(count, dtype=torch.float64, size=8):
