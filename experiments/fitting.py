@@ -182,7 +182,7 @@ class _Run:
         for number, (inputs, labels) in enumerate(pieces, 1):
             with contextlib.ExitStack() as stack:
                 if number < s.micro_batches and self._model is not self._network:
-                    stack.enter_context(self._model.no_sync())  # type: ignore[operator]
+                    stack.enter_context(self._model.no_sync())
                 if isinstance(optimizer, LossOptimizer):
                     stack.enter_context(optimizer.forward_context())
                 scores, labels = self._scores(self._model, inputs), labels.to(device).flatten()

@@ -79,9 +79,9 @@ class _Arrays(Images):
     """Small images, kept on the device. Augmenting shifts and mirrors a whole batch at once."""
 
     def __init__(self, name: str, sets: list[Batch], choice: Choice, device: torch.device) -> None:
-        super().__init__(*(len(labels) for _, labels in sets), choice)
+        super().__init__(len(sets[0][1]), len(sets[1][1]), choice)
         images, labels = sets[0]
-        self.name, self.shape = name, Shape(*images.shape[1:3], int(labels.max()) + 1)
+        self.name, self.shape = name, Shape(images.size(1), images.size(2), int(labels.max()) + 1)
         digest = hashlib.sha256()
         for tensor in (*sets[0], *sets[1]):
             digest.update(tensor.contiguous().numpy().data)

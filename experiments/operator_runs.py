@@ -28,7 +28,7 @@ class OperatorRuns:
         self.settings = settings.resolved(len(fitting), has_jacobians=True)
         self.untrained, self._team = build_operator(fitting, settings), team
         self._samples = reduce_samples(self.untrained, fitting, settings)
-        self._validation = judging and reduce_samples(self.untrained, judging, settings)
+        self._validation = reduce_samples(self.untrained, judging, settings) if judging else None
 
     def train(
         self, checkpoint: Path | None = None, **changes: object

@@ -64,8 +64,8 @@ class _Block(nn.Module):
         pairs, values = projected.split(2, dim=2)
         turned = torch.view_as_complex(pairs.float().unflatten(-1, (-1, 2))) * turns
         queries, keys = torch.view_as_real(turned).flatten(-2).to(values.dtype).unbind(2)
-        parts = (part.transpose(1, 2) for part in (queries, keys, values.squeeze(2)))
-        attended = nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
+        q, k, v = (part.transpose(1, 2) for part in (queries, keys, values.squeeze(2)))
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         gate, value = self.up(self.norms[1](x)).chunk(2, dim=-1)
         return x + self.down(nn.functional.silu(gate) * value)

@@ -12,7 +12,7 @@ from dinokit.cli import options
 from dinokit.cli.display import say, show_rows
 
 _NAMES = (
-    *("generate", "scaling", "step", "train", "accuracy", "optimizers", "infer"),
+    *("generate", "scaling", "step", "train", "accuracy", "optimizers", "infer", "sizes"),
     *("update", "curvature", "newton"),
 )
 

@@ -58,15 +58,14 @@ class _Problem:
         rng, shape = np.random.default_rng(0), (options.samples, options.features)
         decades = 1 if kind == "strongly convex" else 6
         features = rng.standard_normal(shape) * np.logspace(0, -decades / 2, shape[1])
-        scores, choice = features.sum(axis=1), {}
+        scores = features.sum(axis=1)
+        targets = scores + rng.standard_normal(len(scores))
+        choice: dict[str, Any] = {"family": "gaussian" if kind == "convex" else _cauchy}
         if kind == "strongly convex":
-            features, targets = 2 * features, scores / 4 + rng.logistic(size=len(scores)) > 0
-            choice = {"l2": 0.01}
-        else:
-            targets = scores + rng.standard_normal(len(scores))
-            choice = {"family": "gaussian" if kind == "convex" else _cauchy}
+            targets = np.sign(scores / 4 + rng.logistic(size=len(scores)))
+            features, choice = 2 * features, {"l2": 0.01}
         data = (torch.as_tensor(array, device=device) for array in (features, targets))
-        self.model = GeneralizedLinearModel(*data, **choice)  # type: ignore[arg-type]
+        self.model = GeneralizedLinearModel(*data, **choice)
         self._least = None if kind == "nonconvex" else minimize(self.model, method="newton").loss
 
     def error(self, x: Tensor) -> float:

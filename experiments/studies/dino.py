@@ -177,7 +177,7 @@ class _Table:
     def _short_run(self, trial: Trial, checkpoint: Path) -> dict[str, Any]:
         """Score by the geometric mean of the two validation errors. Predicting 0 scores 1."""
         changes = _optimizer(trial) | {"epochs": self._options.tuning_epochs}
-        operator, history = self._short_runs.train(jacobian_loss="sketched", **changes)
+        operator, history = self._short_runs.train(None, jacobian_loss="sketched", **changes)
         if operator is None:
             return {"first_error": 1.0, "error": None}
         errors = {name: history[-1][f"validation_{name}"] or 0.0 for name in _ERRORS}
@@ -190,7 +190,7 @@ class _Table:
 
     def _errors(self, operator: Operator | None) -> dict[str, float | None]:
         result = None if operator is None else evaluate(operator, self._test)
-        return {name: result and getattr(result, name) for name in _ERRORS}
+        return {name: getattr(result, name, None) for name in _ERRORS}
 
 
 def _optimizer(trial: Trial) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,7 +18,7 @@ from dinokit.experiments.contenders import CONTENDERS
 from dinokit.experiments.rates import exponent
 from dinokit.experiments.study import Count, Rates, Report, Several, StudySettings
 from dinokit.experiments.sweep import Sweep, Trial, grid, grouped
-from dinokit.optim import NGND, NGNM, LossOptimizer
+from dinokit.optim import NGND, NGNM
 
 Oracle = Callable[[np.ndarray], tuple[float, np.ndarray]]
 """Gives the loss and the gradient of a batch."""
@@ -96,7 +97,7 @@ def descend(
         if not loss < _BLOW_UP:
             break
         path[step], x.grad = x.numpy(), torch.from_numpy(gradient)
-        optimizer.step(**{"loss": float(loss)} if isinstance(optimizer, LossOptimizer) else {})
+        optimizer.step(partial(float, loss))
     return path
 
 

@@ -13,6 +13,7 @@ import pytest
         ("accuracy", "without Jacobians"),
         ("optimizers", "dinokit SOAP update ms"),
         ("infer", "vmap(jacrev) ms"),
+        ("sizes", "small"),
     ],
 )
 def test_a_benchmark_runs_at_its_quick_size(command, name, column):
