@@ -96,6 +96,7 @@ class Comparison:
             points = [(record["step"], record[key]) for record in run["records"] if record[key]]
             if points:
                 axes.semilogy(*zip(*points, strict=True), label=f"lr {run['lr']:g}")
+        axes.set_xlim(right=1.4 * axes.get_xlim()[1])  # Room for the legend.
         finish(axes, title=CONTENDERS[name].label, xlabel="step", ylabel=ylabel)
 
 

@@ -1,8 +1,10 @@
 """Optimizers for any PyTorch model. They need torch alone.
 
-optimizer.zero_grad()
-optimizer.backward(loss)  # in place of loss.backward()
-optimizer.step()
+Each needs the loss as well as its gradient, so a step is:
+
+    optimizer.zero_grad()
+    optimizer.backward(loss)  # in place of loss.backward()
+    optimizer.step()
 """
 
 from .base import LossOptimizer

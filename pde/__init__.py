@@ -3,7 +3,8 @@
 Names are imported when first used, so that a hIPPYlib or numpy model needs no FEniCSx.
 """
 
-import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -51,4 +52,6 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(_MODULE_OF)
+    """List only what can be loaded, since `help` fetches every name."""
+    can_adapt = f"{__name__}.hippylib_model" in sys.modules or importlib.util.find_spec("dolfin")
+    return sorted(name for name in _MODULE_OF if can_adapt or name != "HippylibModel")

@@ -68,8 +68,7 @@ def optimizer_names():
     torch.manual_seed(0)
     model, inputs, targets = Regression(3, 1), torch.randn(128, 3), torch.randn(128, 1)
     data, mse = TensorDataset(inputs, targets), torch.nn.functional.mse_loss
-    names = {name: getattr(optim, name) for name in optim.__all__}
-    names |= {"torch": torch, "DataLoader": DataLoader, "log": float}
+    names = {"torch": torch, "DataLoader": DataLoader, "log": float}
     names |= {"model": model, "loss_function": mse, "inputs": inputs, "targets": targets}
     names |= {"optimizer": optim.NGN(model.parameters())}
     return names | {"data": data, "loader": DataLoader(data, 32)}
@@ -138,7 +137,7 @@ def run_shell(block, command):
 
 
 @pytest.mark.filterwarnings("ignore:CUDA is not available")
-@pytest.mark.parametrize("page", filter(blocks_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, files, command, tmp_path, monkeypatch):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -147,10 +146,8 @@ def test_the_code_of_a_page_runs(page, files, command, tmp_path, monkeypatch):
     for language, block in blocks_of(page):
         if language == "sh":
             run_shell(block, command)
-            continue
-        for out in re.findall(r'\btrain\(data, "(runs/.+?)"', block):
-            shutil.rmtree(out, ignore_errors=True)
-        exec(compile(block, page.name, "exec"), names)
+        else:
+            exec(compile(block, page.name, "exec"), names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -40,14 +40,16 @@ def run(
     flags = {"samples": samples, "recipe": recipe, "optimizer": optimizer, "epochs": epochs}
     settings = _DEFAULTS | options.read_settings(config, set_, seed=seed, device=device, **flags)
 
+    from dinokit.pde.ranks import on_first_rank, world
+
+    comm = world()  # Before torch, so that only one rank says if that is missing.
+
     from dinokit.data.files import require_own_folder
     from dinokit.data.header import HEADER_NAME
     from dinokit.operators import TrainingSettings
     from dinokit.operators.training.run import check_settings
     from dinokit.pde import GenerationSettings
-    from dinokit.pde.ranks import on_first_rank, world
 
-    comm = world()
     training, generation = TrainingSettings.split(settings)
     shared = {"seed", *GenerationSettings.model_fields}
     generation |= {key: value for key, value in training.items() if key in shared}

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from pydantic import Field
 from torch import Tensor
 
 from dinokit.data import DinokitError, InputError
@@ -21,6 +22,7 @@ from dinokit.experiments.study import Count, Rates, Report, StudySettings
 from dinokit.experiments.sweep import Sweep, Trial, grid, grouped, matching
 from dinokit.optim import Armijo, GeneralizedLinearModel, HessianBatches, NormTest, minimize
 from dinokit.optim.newton.averaging import averaged
+from dinokit.optim.newton.driver import NEWTON_THETA
 
 _METHODS: dict[str, dict[str, Any]] = {
     "Newton": {"method": "newton"},
@@ -31,7 +33,7 @@ _METHODS: dict[str, dict[str, Any]] = {
         for weighting in ("uniform", "weighted")
     },
 }
-_ERROR, _FAST = 1e-6, 0.5
+_ERROR = 1e-6
 
 
 class Options(StudySettings):
@@ -49,6 +51,7 @@ class Options(StudySettings):
     features: Count = 100
     conditions: Rates = (10.0, 100.0, 1000.0)
     hessian_samples: Count = 100
+    theta: float = Field(default=NEWTON_THETA, ge=0, lt=1)
     seeds: Count = 5
     max_steps: Count = 600
     local_steps: Count = 2000
@@ -76,13 +79,13 @@ class _Problem:
             errors.append(float(((x - self._solution) @ self._root).norm()))
             return errors[-1] <= _ERROR or record.step == options.max_steps
 
-        sampled = trial["gradients"] == "sampled"
+        growth = NormTest(max(2, options.hessian_samples), theta=options.theta)
         result = minimize(
             self.model,
             start,
             hessian_samples=options.hessian_samples,
             line_search=Armijo(slope=0.3, factor=0.8),
-            gradient_batch=NormTest(max(2, options.hessian_samples)) if sampled else None,
+            gradient_batch=growth if trial["gradients"] == "sampled" else None,
             tolerance=0.0,
             max_steps=options.max_steps,
             seed=trial["seed"],
@@ -116,7 +119,7 @@ class _Problem:
 
 def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
     """`data` is a LIBSVM file with two labels, to use in place of the synthetic problems."""
-    common = options.model_dump(include={"hessian_samples", "max_steps"})
+    common = options.model_dump(include={"hessian_samples", "max_steps", "theta"})
     makers: dict[str, Callable[[int], tuple[np.ndarray, np.ndarray]]] = {}
     if data is not None:
         arrays = read_libsvm(data)
@@ -151,13 +154,11 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
     tables = {
         f"Median steps to an error of {_ERROR:g}": _medians(solved, "steps"),
         "Median passes over the data for gradients": _medians(solved, "passes"),
-        "Local error ratio": [_local_row(runs, solved) for runs in _by_method(local).values()],
+        "Local error ratio": [
+            _local_row(runs) for runs in grouped(local, "problem", "method").values()
+        ],
     }
     return Report(tables, {"convergence": _figure(shown, solved, local)}, {})
-
-
-def _by_method(trials: list[Trial]) -> dict[Any, list[Trial]]:
-    return grouped(trials, "problem", "method")
 
 
 def _median(values: list[float | None]) -> float | None:
@@ -181,20 +182,17 @@ def _mean_ratios(runs: list[Trial]) -> tuple[np.ndarray, np.ndarray]:
     return np.array(runs[0]["at"]), np.mean([run["ratios"] for run in runs], axis=0)
 
 
-def turning_point(errors: list[float]) -> int | None:
-    """Return the step from which each error is less than half the last, if three or more are."""
-    slow = np.flatnonzero(np.array(errors[1:]) >= _FAST * np.array(errors[:-1]))
-    step = int(slow[-1]) + 1 if len(slow) else 0
-    return step if len(errors) - step > 3 else None
+def turning_point(steps: np.ndarray, ratios: np.ndarray) -> int | None:
+    """Return the step from which the ratio stays below 1, so that full steps always gain."""
+    later = steps[steps > steps[ratios >= 1].max(initial=0)]
+    return int(later[0]) if len(later) else None
 
 
-def _local_row(runs: list[Trial], solved: list[Trial]) -> dict[str, Any]:
+def _local_row(runs: list[Trial]) -> dict[str, Any]:
     steps, ratios = _mean_ratios(runs)
     late = steps >= steps[-1] / 10
-    which = {name: runs[0][name] for name in ("problem", "method")}
-    same = matching(solved, gradients="exact", **which)
-    return which | {
-        "errors halve from step": _median([turning_point(run["errors"]) for run in same]),
+    return {name: runs[0][name] for name in ("problem", "method")} | {
+        "superlinear from step": turning_point(steps, ratios),
         f"ratio at step {steps[-1]}": ratios[-1],
         "exponent of k": exponent(steps[late], ratios[late]),
     }
@@ -215,7 +213,7 @@ def _figure(problems: list[str], solved: list[Trial], local: list[Trial]) -> Fig
         k = np.geomspace(10, max(local[0]["at"][-1], 11))
         right.plot(k, 3 / k, "k--", linewidth=1, label="1 / k")
         right.plot(k, 5 * np.sqrt(np.log(k) / k), "k:", linewidth=1, label="sqrt(log k / k)")
-        finish(left, title=name, xlabel="step k", ylabel="error", xlim=(0, last))
+        finish(left, title=name, xlabel="step k", ylabel="error", xlim=(0, 1.7 * last))
         limits = {"xlim": (0, last), "ylim": (0, 1.2)}
         finish(middle, title="Each error over the last", xlabel="step k", **limits)
         finish(right, title="Worst such ratio near the solution", xlabel="step k")

@@ -113,10 +113,10 @@ def _diabetes() -> LeastSquares:
     return LeastSquares(*((part - part.mean(axis=0)) / part.std(axis=0) for part in columns))
 
 
-def _quadratic() -> LeastSquares:
-    """Rows have length 1, so L = 1. Curvatures spread over four decades, so no rate is linear."""
+def _quadratic(decades: int) -> LeastSquares:
+    """Rows have length 1, so L = 1. The curvatures spread over so many decades."""
     rng = np.random.default_rng(0)
-    rows = rng.standard_normal((1000, 20)) * np.logspace(0, -2, 20)
+    rows = rng.standard_normal((1000, 20)) * np.logspace(0, -decades / 2, 20)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     return LeastSquares(rows, rows.sum(axis=1) + rng.standard_normal(1000))
 
@@ -125,7 +125,7 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
     """The problems have at most 20 unknowns, and so run on the CPU."""
     if data is not None:
         raise InputError("ngn-toys takes no --data. Leave it out.")
-    diabetes, quadratic = _diabetes(), _quadratic()
+    diabetes = _diabetes()
 
     def on_diabetes(trial: Trial, checkpoint: Path) -> dict[str, Any]:
         build, oracle = _OPTIMIZERS[trial["optimizer"]], diabetes.oracle(None)
@@ -139,6 +139,7 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
 
     def on_quadratic(trial: Trial, checkpoint: Path) -> dict[str, Any]:
         name, steps, settings = trial["optimizer"], trial["steps"], {"lr": trial["lr"]}
+        quadratic = _quadratic(trial["decades"])
         momentum, bound = quadratic.theorem(trial["lr"], steps)
         settings |= {"momentum": momentum} if name == "NGN-M" else {}
         oracle = quadratic.oracle(trial["seed"])
@@ -150,11 +151,11 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
     squares = sweep.run("diabetes", on_diabetes, trials, steps=options.steps)
     trials = grid(optimizer=("NGN-M", "SGDM", "SGDM, undamped"), lr=rates)
     valley = sweep.run("rosenbrock", on_rosenbrock, trials, steps=options.rosenbrock_steps)
-    trials = grid(optimizer=["NGN-M"], lr=rates, steps=[options.steps], seed=seeds)
+    trials = grid(optimizer=["NGN-M"], lr=rates, decades=[4], steps=[options.steps], seed=seeds)
     bounded = _means(sweep.run("bound", on_quadratic, trials), "lr")
-    trials = grid(optimizer=("NGN-M", "NGN-D"), steps=options.horizons, seed=seeds)
+    trials = grid(optimizer=("NGN-M", "NGN-D"), decades=(1, 4), steps=options.horizons, seed=seeds)
     trials = [trial | {"lr": 3 / math.sqrt(trial["steps"])} for trial in trials]
-    by_horizon = _means(sweep.run("rate", on_quadratic, trials), "optimizer", "steps")
+    by_horizon = _means(sweep.run("rate", on_quadratic, trials), "optimizer", "decades", "steps")
     tables = {
         "Diabetes: f - f* over the last tenth of the steps": _wide(squares),
         "Rosenbrock: f over the last tenth of the steps": _wide(valley),
@@ -162,8 +163,9 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
             {"lr": run["lr"], "mean f - f*": run["value"], "bound": run["bound"]} for run in bounded
         ],
         "Mean f - f* of K steps at lr = 3 / sqrt(K)": [
-            {"optimizer": name, "exponent of K": exponent(*_columns(runs, "steps", "value"))}
-            for name, runs in grouped(by_horizon, "optimizer").items()
+            {"optimizer": name, "decades of curvature": decades}
+            | {"exponent of K": exponent(*_columns(runs, "steps", "value"))}
+            for (name, decades), runs in grouped(by_horizon, "optimizer", "decades").items()
         ],
     }
     details = {"Diabetes": squares, "Rosenbrock": valley, "By horizon": by_horizon}
@@ -172,7 +174,7 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
 
 def _means(trials: list[Trial], *names: str) -> list[Trial]:
     return [
-        {key: seeds[0][key] for key in ("optimizer", "lr", "steps", "bound")}
+        {key: seeds[0][key] for key in ("optimizer", "decades", "lr", "steps", "bound")}
         | {"value": statistics.fmean(run["value"] for run in seeds)}
         for seeds in grouped(trials, *names).values()
     ]
@@ -194,11 +196,12 @@ def _figure(
     squares: list[Trial], valley: list[Trial], bounded: list[Trial], by_horizon: list[Trial]
 ) -> Figure:
     figure, axes = panels(2, 2)
+    labelled = [r | {"optimizer": "{optimizer}, kappa 1e{decades}".format(**r)} for r in by_horizon]
     plots = [
         (squares, "lr", "Diabetes (no point: diverged)", "last f - f*"),
         (valley, "lr", "Rosenbrock (no point: diverged)", "last f"),
         (bounded, "lr", "Stochastic quadratic", "mean f - f*"),
-        (by_horizon, "steps", "The same at lr = 3 / sqrt(steps)", "mean f - f*"),
+        (labelled, "steps", "The same at lr = 3 / sqrt(steps)", "mean f - f*"),
     ]
     axes[2].loglog(*_columns(bounded, "lr", "bound"), "k--", label="the theorem's bound")
     steps, values = _columns(by_horizon, "steps", "value")

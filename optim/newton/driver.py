@@ -25,6 +25,9 @@ logger = logging.getLogger(__name__)
 Method = Literal["averaged", "subsampled", "newton"]
 _LARGEST_STREAM_BATCH = 1 << 16
 _ARMIJO = Armijo()
+NEWTON_THETA = 0.1
+"""After a full step the true gradient is the last batch's noise, so |g|^2 is twice the noise. A
+norm test with theta = 0.5 then passes half of the time however large the noise is."""
 
 
 def minimize(
@@ -56,8 +59,8 @@ def minimize(
     `min_eigenvalue`, see `safeguarded_solve`. `line_search=None` takes t = 1.
 
     g is the full gradient, unless `gradient_batch` is a `NormTest`, a `GeometricGrowth` or a
-    `GrowthSchedule`. A stream uses the norm test by default, and batches of at most 65536 unless
-    the rule has a `largest`.
+    `GrowthSchedule`. A stream uses `NormTest(theta=0.1)` by default, and batches of at most 65536
+    unless the rule has a `largest`.
 
     It has converged when |g| <= `tolerance`: 1e-8 by default, or 1e-5 in float32. A finite sum is
     judged by its full gradient, a stream by |g|^2 + V / b. `callback(x, record)` sees every
@@ -76,7 +79,7 @@ def minimize(
         raise ValueError(f"A {type(problem).__name__} has its own data: leave `data` out.")
     if isinstance(problem, Stream):
         require("method", method, method != "newton", '"averaged" or "subsampled" for a stream')
-        gradient_batch = gradient_batch or NormTest()
+        gradient_batch = gradient_batch or NormTest(theta=NEWTON_THETA)
     exact = sys.maxsize if method == "newton" else hessian_samples
     source = Source(problem, _as_real(x0), exact, order, seed)
     if method != "averaged" or (exact is None and source.hessian_samples == source.samples):

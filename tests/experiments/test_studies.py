@@ -63,8 +63,9 @@ def test_synthetic_data_has_its_condition_number_and_coherence():
 
 
 def test_the_turning_point_is_after_the_last_slow_step():
-    assert turning_point([1, 0.1, 0.09, 0.01, 1e-4, 1e-8]) == 2
-    assert turning_point([0.9**k for k in range(20)]) is None
+    steps = np.array([1, 3, 10, 30])
+    assert turning_point(steps, np.array([0.9, 2, 0.5, 0.1])) == 10
+    assert turning_point(steps, np.array([0.9, 2, 0.5, 1.1])) is None
 
 
 def test_adaptive_sampling(tables):
@@ -83,7 +84,7 @@ def test_ngn_toys(tables):
     assert diabetes[-1]["NGN-M version 2"] == diabetes[-1]["SGDM"] == "diverged"
     assert all(row["NGN-M"] < 0.01 and row["SGDM, undamped"] == "diverged" for row in rosenbrock)
     assert all(row["mean f - f*"] < row["bound"] for row in theorem)
-    assert [row["exponent of K"] for row in rates] == pytest.approx([-0.5] * 2, abs=0.15)
+    assert [row["exponent of K"] for row in rates] == pytest.approx([-0.5] * 4, abs=0.15)
 
 
 def test_vision(tables):
