@@ -25,6 +25,9 @@ _THEORY = {
     "nonconvex": ("smallest |grad f|^2 so far", "1/k", 2),
 }
 _ADAPTIVE = ("norm test", "norm test, summable")
+_COVERED = {(kind, rule) for kind in _THEORY for rule in _ADAPTIVE} - {
+    ("strongly convex", _ADAPTIVE[1])
+}
 _FIRST_BATCH, _STEP = 16, 0.25
 
 
@@ -49,20 +52,22 @@ class Options(StudySettings):
 class _Problem:
     """A linear model whose features have falling variances, scaled so that curvatures are <= 1.
 
-    The strongly convex one is logistic regression. The others fit noisy targets, by squares or by
-    the Cauchy loss. Their variances fall over six decades and the solution has equal entries, which
-    is the case in which gradient descent is no faster than 1/k.
+    The strongly convex one is logistic regression with 5 features, so few that its linear rate sets
+    in long before the batch holds the data. The others fit noisy targets, by squares or by the
+    Cauchy loss. Their variances fall over six decades and the solution has equal entries, which is
+    the case in which gradient descent is no faster than 1/k.
     """
 
     def __init__(self, kind: str, options: Options, device: torch.device) -> None:
-        rng, shape = np.random.default_rng(0), (options.samples, options.features)
-        decades = 1 if kind == "strongly convex" else 6
-        features = rng.standard_normal(shape) * np.logspace(0, -decades / 2, shape[1])
+        rng = np.random.default_rng(0)
+        count, decades = (5, 1) if kind == "strongly convex" else (options.features, 6)
+        sizes = np.logspace(0, -decades / 2, count)
+        features = rng.standard_normal((options.samples, count)) * sizes
         scores = features.sum(axis=1)
         targets = scores + rng.standard_normal(len(scores))
         choice: dict[str, Any] = {"family": "gaussian" if kind == "convex" else _cauchy}
         if kind == "strongly convex":
-            targets = np.sign(scores / 4 + rng.logistic(size=len(scores)))
+            targets = np.sign(scores + rng.logistic(size=len(scores)))
             features, choice = 2 * features, {"l2": 0.01}
         data = (torch.as_tensor(array, device=device) for array in (features, targets))
         self.model = GeneralizedLinearModel(*data, **choice)
@@ -127,7 +132,7 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
             _budget_row(seeds, options) for seeds in groups.values()
         ],
         "Fitted rates": [
-            _rate_row(seeds, options) for key, seeds in groups.items() if key[1] in _ADAPTIVE
+            _rate_row(seeds, options) for key, seeds in groups.items() if key in _COVERED
         ],
     }
     return Report(tables, {"rates": _figure(matching(runs, seed=0))}, {})
@@ -144,12 +149,13 @@ def _budget_row(seeds: list[Trial], options: Options) -> dict[str, Any]:
 
 
 def _rate_row(seeds: list[Trial], options: Options) -> dict[str, Any]:
-    """Fit from step 10 to where a batch holds a quarter of the samples, and so is nearly exact."""
+    """Fit the last two thirds of the steps whose batches hold at most a quarter of the samples."""
     steps, counts, sizes, errors = (
         np.concatenate([run[key] for run in seeds])
         for key in ("steps", "gradients", "sizes", "errors")
     )
-    kept = (steps >= 10) & (sizes <= options.samples / 4)
+    kept = sizes <= options.samples / 4
+    kept &= steps >= steps[kept].max(initial=0) / 3
     steps, counts, errors = steps[kept], counts[kept], errors[kept]
     _, rate, cost = _THEORY[seeds[0]["problem"]]
     fitted = "-"
