@@ -56,13 +56,14 @@ class DAN(_AveragedDiagonal):
     - "signed", as it is printed: A is the plain mean of all h, and (derived)
       D = |A| + pos(eps - min |A|).
 
+    `lr` defaults to 1e-2, and to 1e-3 for "signed", whose divisor is smaller.
     The published method has no momentum; b1 > 0 averages the displacement, as NGN-M does.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
+        lr: float | None = None,
         betas: tuple[float, float] = (0.0, 0.999),
         eps: float = 1e-4,
         weight_decay: float = 0.0,
@@ -75,6 +76,8 @@ class DAN(_AveragedDiagonal):
         distributed: Distributed = True,
     ) -> None:
         check_choice("average", average, get_args(Average))
+        if lr is None:
+            lr = 1e-3 if average == "signed" else 1e-2
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         form = Form(average, curvature=True, step_size="constant")
         probing = hessian_every, probes, seed
@@ -105,7 +108,7 @@ class NGNDAN(_AveragedDiagonal):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1.0,
+        lr: float = 0.3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-4,
         weight_decay: float = 0.0,

@@ -60,7 +60,6 @@ def _catalogue() -> dict[str, Callable[..., Optimizer]]:
         "ngnmd": ngnmd,
         "ngnmdv1": ngnmd,
         "ngnmdv2": partial(ngnmd, version=2),
-        "dan": partial(optim.DAN, lr=1e-2),
         "ngndan": partial(optim.NGNDAN, lr=2e-2),
     }
 
