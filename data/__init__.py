@@ -1,11 +1,16 @@
 """Datasets of samples with Jacobians, importers and reduced bases. Needs no FEniCSx or torch."""
 
+from typing import TYPE_CHECKING
+
 from dinokit.data.basis import Basis
 from dinokit.data.dataset import Dataset, open_dataset
 from dinokit.data.description import Description
 from dinokit.data.errors import DatasetError, DinokitError, InputError
-from dinokit.data.importing import ImportSettings, import_dataset
-from dinokit.data.reduction import active_subspace, kle, pod
+from dinokit.data.exports import lazy_names
+
+if TYPE_CHECKING:
+    from dinokit.data.importing import ImportSettings, import_dataset
+    from dinokit.data.reduction import active_subspace, kle, pod
 
 __all__ = [
     "Basis",
@@ -21,3 +26,14 @@ __all__ = [
     "open_dataset",
     "pod",
 ]
+
+# Reading a dataset needs none of these, and their libraries take a quarter of `dinokit info`.
+__getattr__ = lazy_names(
+    __name__,
+    dict.fromkeys(["ImportSettings", "import_dataset"], "importing")
+    | dict.fromkeys(["active_subspace", "kle", "pod"], "reduction"),
+)
+
+
+def __dir__() -> list[str]:
+    return __all__

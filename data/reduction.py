@@ -17,6 +17,7 @@ from dinokit.data.description import Description
 from dinokit.data.errors import InputError
 
 Operator = Callable[[np.ndarray], np.ndarray]
+_LARGEST_GRAM = 2048
 _Array = Literal["parameters", "outputs"]
 
 
@@ -31,19 +32,32 @@ def active_subspace(data: Dataset, rank: int, *, seed: int = 0, passes: int = 3)
     (count, rows, columns), size = stored.shape, data.parameters.shape[1]
     rank = min(rank, count * rows, columns)
 
-    def apply_gram(block: np.ndarray) -> np.ndarray:
-        """Work in the stored coordinates, in which the cost of a sample is free of the mesh."""
-        block = (block if basis is None else basis.encoder.T @ block).astype(stored.dtype)
-        total = np.zeros(block.shape)
+    has_mass = data.header.output_basis is None and description.output_mass is not None
+
+    def by_samples(block: np.ndarray) -> np.ndarray:
+        block, total = block.astype(stored.dtype), np.zeros(block.shape)
         for batch in stored.blocks():
             jacobians = batch.reshape(-1, columns)
             images = (jacobians @ block).reshape(len(batch), rows, -1)
-            if data.header.output_basis is None and description.output_mass is not None:
+            if has_mass:
                 images = np.stack([description.apply_output_mass(image) for image in images])
             total += jacobians.T @ images.reshape(len(jacobians), -1).astype(block.dtype)
-        return (total if basis is None else basis.encoder @ total) / count
+        return total
 
     _require_samples(data, 1)
+    apply_sum: Operator = by_samples
+    # Forming the sum takes one pass, and for few columns also fewer operations than applying it.
+    if not has_mass and columns <= min(4 * passes * rank, _LARGEST_GRAM):
+        gram = np.zeros((columns, columns))
+        for batch in stored.blocks():
+            gram += (jacobians := batch.reshape(-1, columns)).T @ jacobians
+        apply_sum = gram.dot
+
+    def apply_gram(block: np.ndarray) -> np.ndarray:
+        """Work in the stored coordinates, in which the cost of a sample is free of the mesh."""
+        total = apply_sum(block if basis is None else basis.encoder.T @ block)
+        return (total if basis is None else basis.encoder @ total) / count
+
     values, encoder, decoder = _dominant(
         apply_gram, description.apply_covariance, size, rank, seed, passes
     )

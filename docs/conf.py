@@ -53,7 +53,7 @@ autodoc_default_options = {
     "members": True,
     "undoc-members": True,
     "imported-members": True,
-    "exclude-members": "TYPE_CHECKING, Any, model_config",
+    "exclude-members": "TYPE_CHECKING, lazy_names, model_config",
 }
 
 

@@ -5,7 +5,9 @@ Names are imported when first used, so that a hIPPYlib or numpy model needs no F
 
 import importlib.util
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from dinokit.data.exports import lazy_names
 
 if TYPE_CHECKING:
     from dinokit.pde.checks import check_model as check_model
@@ -45,10 +47,7 @@ _MODULE_OF = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+__getattr__ = lazy_names(__name__, _MODULE_OF)
 
 
 def __dir__() -> list[str]:

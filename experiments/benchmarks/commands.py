@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,15 @@ from typing import NamedTuple
 from dinokit.data import DinokitError
 
 _CHECKOUT = Path(__file__).parents[2]
+# A process inherits its parent's peak memory, so a bare Python starts and measures each command.
+_MEASURE = """
+import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+if status:
+    sys.exit(1)
+print(f"\\n{time.perf_counter() - start} {usage.ru_maxrss}", end="")
+"""
 
 
 class Finished(NamedTuple):
@@ -27,16 +35,15 @@ class Finished(NamedTuple):
 
 def run_command(*words: object) -> Finished:
     """Run a command, and raise with the end of its messages if it fails."""
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as messages:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, words)), stdout=output, stderr=messages)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, status
-        output.seek(0)
-        messages.seek(0)
-        if status:
-            raise DinokitError(f"{' '.join(map(str, words))} failed: {messages.read()[-2000:]}")
-        return Finished(seconds, usage.ru_maxrss / 1000, output.read())
+    command = list(map(str, words))
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _MEASURE, *command], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise DinokitError(f"{' '.join(command)} failed: {done.stderr[-2000:]}")
+    output, _, measured = done.stdout.rpartition("\n")
+    seconds, kilobytes = map(float, measured.split())
+    return Finished(seconds, kilobytes / 1000, output)
 
 
 def run_dinokit(*words: object, ranks: int = 1) -> Finished:

@@ -58,7 +58,7 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
     perplexity, (axes,) = panels(1)
     title = f"{options.size} transformer, {options.steps} steps"
     curves = found.curves(options.optimizers)
-    draw_curves(axes, curves, title=title, ylabel="validation perplexity", yscale="log")
+    draw_curves(axes, curves, title=title, ylabel="validation perplexity")
     updates, row = panels(count := len(options.optimizers), 2)
     for number, name in enumerate(options.optimizers):
         found.draw_records(row[number], name, "update_norm", "norm of the update")

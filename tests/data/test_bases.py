@@ -21,7 +21,9 @@ def assert_solves(basis, matrix, inner_product, tolerance):
     assert basis.encoder.T @ basis.decoder == pytest.approx(np.eye(basis.rank), abs=1e-10)
 
 
-def test_the_active_subspace_matches_a_dense_solver(toy_data):
+@pytest.mark.parametrize("largest", [0, 2048], ids=["applied", "formed"])
+def test_the_active_subspace_matches_a_dense_solver(toy_data, monkeypatch, largest):
+    monkeypatch.setattr("dinokit.data.reduction._LARGEST_GRAM", largest)
     rows = toy_data.jacobians[:].astype(float).reshape(-1, 49)
     basis = active_subspace(toy_data, 5)
     assert_solves(basis, rows.T @ rows / 200, np.linalg.inv(COVARIANCE), 1e-4)
