@@ -150,8 +150,11 @@ class Dataset:
 
 def open_dataset(path: str | os.PathLike[str]) -> Dataset:
     """Open the dataset in a folder. Rows are checked against their checksums as they are read."""
-    folder = Path(path)
-    header = read_header(folder)
+    return open_shards(Path(path), read_header(Path(path)))
+
+
+def open_shards(folder: Path, header: Header) -> Dataset:
+    """Open the dataset whose header has been read."""
     shards = [open_shard(file, header.fingerprint) for file in shard_paths(folder.absolute())]
     return join_shards(folder, header, shards)
 

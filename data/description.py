@@ -1,11 +1,13 @@
 """What a model tells about its spaces, so that nothing after generation needs the model."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from dinokit.data.gaussian import factor_definite
 
@@ -21,25 +23,25 @@ class Description:
 
     parameter_coordinates: np.ndarray | None = None
     """(dM, dimension). The components of a vector at one node follow each other."""
-    parameter_mass: sparse.csr_array | None = None
+    parameter_mass: scipy.sparse.csr_array | None = None
     output_coordinates: np.ndarray | None = None
     """(dQ, dimension): the sensor or the node of each output."""
-    output_mass: sparse.csr_array | None = None
+    output_mass: scipy.sparse.csr_array | None = None
     """Given where the output is a field."""
     state_coordinates: np.ndarray | None = None
     mesh_points: np.ndarray | None = None
     mesh_cells: np.ndarray | None = None
     """(cells, vertices per cell), as rows of `mesh_points` in the vertex order of Basix."""
     prior_mean: np.ndarray | None = None
-    prior_stiffness: sparse.csr_array | None = None
-    prior_weight: sparse.csr_array | None = None
+    prior_stiffness: scipy.sparse.csr_array | None = None
+    prior_weight: scipy.sparse.csr_array | None = None
 
     @property
     def jacobian_norm(self) -> str:
         """The name of the norm in which Jacobians are measured."""
         return "Frobenius (no prior)" if self.prior_stiffness is None else "prior-weighted"
 
-    def difference(self, other: "Description", side: str) -> str | None:
+    def difference(self, other: Description, side: str) -> str | None:
         """Say how the other's "parameter" or "output" points differ from these, an operator's."""
         ours, theirs = (getattr(about, f"{side}_coordinates") for about in (self, other))
         if ours is None or theirs is None:

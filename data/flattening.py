@@ -3,13 +3,23 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 T = TypeVar("T")
 _CSR_INDICES = ("indices", "indptr", "shape")
+
+
+class _StoredMatrix(NamedTuple):
+    data: np.ndarray
+    indices: np.ndarray
+    indptr: np.ndarray
+    shape: np.ndarray
+
+    def tocsr(self) -> Self:
+        return self
 
 
 def flatten(prefix: str, record: Any) -> dict[str, np.ndarray]:
@@ -17,8 +27,8 @@ def flatten(prefix: str, record: Any) -> dict[str, np.ndarray]:
     arrays = {}
     for member in dataclasses.fields(record):
         name, value = f"{prefix}/{member.name}", getattr(record, member.name)
-        if sparse.issparse(value):
-            csr = sparse.csr_array(value)
+        if hasattr(value, "tocsr"):
+            csr = value.tocsr()
             arrays[f"{name}/data"] = csr.data
             for part in _CSR_INDICES:
                 arrays[f"{name}/{part}"] = np.asarray(getattr(csr, part), dtype=np.int64)
@@ -27,17 +37,20 @@ def flatten(prefix: str, record: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def unflatten(prefix: str, kind: type[T], arrays: Mapping[str, np.ndarray]) -> T:
-    """Undo `flatten`."""
-    values = {}
+def unflatten(
+    prefix: str, kind: type[T], arrays: Mapping[str, np.ndarray], *, matrices: bool = True
+) -> T:
+    """Undo `flatten`. Without `matrices`, each stays in parts, which saves loading scipy.sparse."""
+    values: dict[str, Any] = {}
     for member in dataclasses.fields(kind):  # type: ignore[arg-type]
         if (name := f"{prefix}/{member.name}") in arrays:
             values[member.name] = arrays[name]
         elif f"{name}/data" in arrays:
-            indices, indptr, shape = (arrays[f"{name}/{part}"] for part in _CSR_INDICES)
-            matrix = sparse.csr_array((arrays[f"{name}/data"], indices, indptr), tuple(shape))
-            matrix.check_format(full_check=True)
-            values[member.name] = matrix
+            stored = _StoredMatrix(*(arrays[f"{name}/{part}"] for part in _StoredMatrix._fields))
+            values[member.name] = stored
+            if matrices:
+                values[member.name] = scipy.sparse.csr_array(stored[:3], tuple(stored.shape))
+                values[member.name].check_format(full_check=True)
     return kind(**values)
 
 

@@ -1,5 +1,7 @@
 """Gaussian priors as linear maps of white noise, built from what a model file holds."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
@@ -7,7 +9,6 @@ from typing import Any
 import numpy as np
 import scipy
 from numpy.typing import ArrayLike
-from scipy import sparse
 
 from dinokit.data.errors import InputError
 from dinokit.data.selected_inverse import sandwich_diagonal
@@ -41,7 +42,9 @@ class GaussianPrior(ABC):
 class SparsePrior(GaussianPrior):
     """N(mean, K^-1 W K^-1) for sparse symmetric positive definite K and W."""
 
-    def __init__(self, mean: np.ndarray, stiffness: sparse.csr_array, weight: sparse.csr_array):
+    def __init__(
+        self, mean: np.ndarray, stiffness: scipy.sparse.csr_array, weight: scipy.sparse.csr_array
+    ):
         self.mean, self.size = np.asarray(mean, dtype=np.float64), len(mean)
         self._stiffness, self._weight = stiffness, weight
 
@@ -60,11 +63,11 @@ class SparsePrior(GaussianPrior):
         return factor_definite(self._stiffness)
 
     @cached_property
-    def _weight_root(self) -> sparse.csr_array:
+    def _weight_root(self) -> scipy.sparse.csr_array:
         """R with R R^T = W. Without pivoting, the LU factors of W are L and D L^T."""
         factor = factor_definite(self._weight)
-        root = factor.L @ sparse.diags_array(np.sqrt(factor.U.diagonal()))
-        return sparse.csr_array(root)[factor.perm_r]
+        root = factor.L @ scipy.sparse.diags_array(np.sqrt(factor.U.diagonal()))
+        return scipy.sparse.csr_array(root)[factor.perm_r]
 
 
 class DensePrior(GaussianPrior):
@@ -82,7 +85,7 @@ class DensePrior(GaussianPrior):
         self.size = self._root.shape[1]
 
     @classmethod
-    def from_samples(cls, parameters: ArrayLike) -> "DensePrior":
+    def from_samples(cls, parameters: ArrayLike) -> DensePrior:
         """Return the Gaussian with the mean and the covariance of the rows (samples, dM)."""
         rows = np.asarray(parameters, np.float64)
         if rows.ndim != 2 or len(rows) < 2:
@@ -102,7 +105,7 @@ class DensePrior(GaussianPrior):
         return np.einsum("ij,ij->i", self._root, self._root)
 
 
-def factor_definite(matrix: sparse.csr_array) -> Any:
+def factor_definite(matrix: scipy.sparse.csr_array) -> Any:
     """Return the LU factors of a symmetric positive definite matrix, without pivoting."""
     options = {"SymmetricMode": True}
     return scipy.sparse.linalg.splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0, options=options)

@@ -69,8 +69,8 @@ def write_header(folder: Path, header: Header) -> None:
             file[name] = array
 
 
-def read_header(folder: Path) -> Header:
-    """Read and verify the header of the dataset in `folder`."""
+def read_header(folder: Path, *, matrices: bool = True) -> Header:
+    """Read and verify the header of the dataset in `folder`. For `matrices`, see `unflatten`."""
     if not (folder / HEADER_NAME).is_file():
         cause = f"it has no {HEADER_NAME}" if folder.is_dir() else "there is no such folder"
         raise DatasetError(
@@ -81,7 +81,7 @@ def read_header(folder: Path) -> Header:
     with hdf5.reading(folder / HEADER_NAME, remedy) as file:
         arrays = {name: hdf5.read_whole(array) for name, array in hdf5.arrays_in(file).items()}
         parts: dict[str, Any] = {
-            group: unflatten(group, kind, arrays)
+            group: unflatten(group, kind, arrays, matrices=matrices)
             for group, kind in _GROUPS.items()
             if group in file
         }

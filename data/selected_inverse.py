@@ -1,15 +1,18 @@
 """The diagonal of K^-1 W K^-1, without a solve for each entry."""
 
+from __future__ import annotations
+
 from itertools import pairwise
 
 import numpy as np
 import scipy
-from scipy import sparse
 
 _SMALLEST_BLOCK = 32
 
 
-def sandwich_diagonal(stiffness: sparse.csr_array, weight: sparse.csr_array) -> np.ndarray:
+def sandwich_diagonal(
+    stiffness: scipy.sparse.csr_array, weight: scipy.sparse.csr_array
+) -> np.ndarray:
     """Return diag(K^-1 W K^-1) to rounding, for symmetric positive definite K and W.
 
     It is minus the derivative of diag((K + t W)^-1) at t = 0, which an imaginary t gives without
@@ -17,7 +20,7 @@ def sandwich_diagonal(stiffness: sparse.csr_array, weight: sparse.csr_array) -> 
     its inverse follow from one sweep down and one up: O(size x bandwidth^2) operations.
     """
     step = 1e-30 * stiffness.diagonal().min() / weight.diagonal().max()
-    matrix = sparse.csr_array(stiffness + 1j * step * weight)
+    matrix = scipy.sparse.csr_array(stiffness + 1j * step * weight)
     order = scipy.sparse.csgraph.reverse_cuthill_mckee(matrix)
     matrix = matrix[order][:, order]
     blocks = _blocks(matrix)
@@ -36,7 +39,7 @@ def sandwich_diagonal(stiffness: sparse.csr_array, weight: sparse.csr_array) -> 
     return -diagonal / step
 
 
-def _blocks(matrix: sparse.csr_array) -> list[slice]:
+def _blocks(matrix: scipy.sparse.csr_array) -> list[slice]:
     """Cut the rows into runs of which each is coupled to its two neighbours only."""
     size = matrix.shape[0]
     reach = np.maximum.accumulate(np.maximum.reduceat(matrix.indices, matrix.indptr[:-1])) + 1

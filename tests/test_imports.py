@@ -75,6 +75,13 @@ def test_an_extra_lists_what_its_part_imports(part):
     assert [name for name in modules if how_to_install(name) is None] == []
 
 
+@pytest.mark.parametrize("name", ["dataset-1", "models-1/mlp.safetensors"])
+def test_info_loads_no_slow_library(name):
+    blocked = "sys.modules.update(dict.fromkeys(['scipy.sparse', 'torch', 'pydantic']))"
+    code = f"import sys; {blocked}; from dinokit.cli.main import main; main()"
+    assert "parameters" in python(code, "info", ROOT / "tests" / "formats" / name).succeeded().out
+
+
 def test_help_loads_no_numerical_library():
     blocked = "sys.modules.update(dict.fromkeys(['numpy', 'torch', 'h5py', 'pydantic', 'mpi4py']))"
     code = f"import sys; {blocked}; from dinokit.cli.main import main; main()"

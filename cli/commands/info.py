@@ -32,11 +32,12 @@ def info(
 
 
 def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:
-    from dinokit.data import open_dataset
+    from dinokit.data.dataset import open_shards
+    from dinokit.data.header import read_header
 
     if verify:
         _verify(path)
-    data = open_dataset(path)
+    data = open_shards(path, read_header(path, matrices=False))
     header, size = data.header, sum(file.stat().st_size for file in path.glob("*.h5"))
     bases = {"input": header.input_basis, "output": header.output_basis}
     reduced = [f"{basis.rank} {side} directions" for side, basis in bases.items() if basis]
