@@ -20,6 +20,11 @@ def is_label(name: str) -> bool:
     return _LABEL.fullmatch(name) is not None
 
 
+def is_remark(name: str) -> bool:
+    """Whether a column of this name holds free text."""
+    return name.removesuffix("s") in ("note", "comment", "remark", "description")
+
+
 def column_names(table: Table) -> list[str]:
     """Return the header of a table as `Table.numbers` spells it, or nothing."""
     rows = table.rows

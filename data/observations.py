@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dinokit.data.arrays import is_table, open_arrays
-from dinokit.data.columns import AXES, column_names, counts_rows, is_label, numbered
+from dinokit.data.columns import AXES, column_names, counts_rows, is_label, is_remark, numbered
 from dinokit.data.errors import InputError
 from dinokit.data.matching import match_points
 from dinokit.data.tables import Table
@@ -97,7 +97,7 @@ def _read(
     if not chosen and guess:
         is_line = sensors is not None and sensors.shape[1] == 1  # Then y may be the value.
         skipped = (*AXES[: 1 if is_line else 3], *(() if known is _NOISE_NAMES else _NOISE_NAMES))
-        chosen = [name for name in names if not is_label(name) and name not in skipped]
+        chosen = [n for n in names if not (is_label(n) or is_remark(n) or n in skipped)]
     if len(chosen) == 1 and names.count(chosen[0]) == 1:
         if chosen[0].startswith("var") and known is _NOISE_NAMES:
             raise InputError(f"{path} has variances. Give their square roots, in a column noise.")

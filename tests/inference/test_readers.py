@@ -45,6 +45,7 @@ def parameters(path, size=3, **options):
         "Survey 2\n\nSensor;Value;Sigma\n1;0,25;0,1\n2;-1,5;0,1\n3;3;0,1\n",
         "x,y,u\n1,0.333,3\n0,0.333,0.25\n0.5,0.333,-1.5\n",
         "# x y value\n1 0.333 3\n0 0.333 0.25\n0.5 0.333 -1.5\n",
+        "sensor,head,Notes\n1,0.25,checked\n2,-1.5,\n3,3,2\n",
         "id,value,note\n1,0.25,fine\n2,-1.5,\n3,3,\n",
     ],
 )
