@@ -32,7 +32,7 @@ SMALLER = {
 }
 SHORT_CHAINS = "--chains 2 --draws 8 --set warmup=4"
 # These have tests of their own, so here their options are only parsed.
-RUN_ELSEWHERE = re.compile(r"dinokit (benchmark|experiment) |\.envs/hippylib|^srun ")
+RUN_ELSEWHERE = re.compile(r"dinokit(\.cli)? (benchmark|experiment) |\.envs/hippylib|^srun ")
 
 
 def blocks_of(page):

@@ -33,10 +33,10 @@ _FIRST_BATCH, _STEP = 16, 0.25
 
 class Options(StudySettings):
     QUICK: ClassVar[dict[str, Any]] = {
-        "samples": 20_000,
+        "samples": 100_000,
         "features": 20,
         "passes": 10,
-        "max_steps": 300,
+        "max_steps": 1000,
         "seeds": 1,
     }
 
