@@ -24,7 +24,7 @@ NAVIGATION = {
         "Prediction and inversion <inference>",
     ],
     "Optimizers": ["optimizers", "optimizers-loops", "optimizers-newton", "optimizers-sampling"],
-    "Results": ["benchmarks"],  # Every page that is named nowhere follows here.
+    "Results": ["benchmarks", "reproductions"],  # Every page that is named nowhere follows here.
     "Reference": ["formats", "architecture", "api"],
 }
 PARTS = ("pde", "data", "operators", "optim")

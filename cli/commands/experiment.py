@@ -45,6 +45,7 @@ def experiment(
         say(json.dumps(json.loads((out / "results.json").read_bytes()), indent=2))
         return
     for title, rows in report.tables.items():
-        say(title)
-        show_rows(rows)
+        if rows:
+            say(title)
+            show_rows(rows)
     say(f"The numbers and figures are in {out}.")
