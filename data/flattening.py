@@ -9,7 +9,6 @@ import numpy as np
 import scipy
 
 T = TypeVar("T")
-_CSR_INDICES = ("indices", "indptr", "shape")
 
 
 class _StoredMatrix(NamedTuple):
@@ -30,7 +29,7 @@ def flatten(prefix: str, record: Any) -> dict[str, np.ndarray]:
         if hasattr(value, "tocsr"):
             csr = value.tocsr()
             arrays[f"{name}/data"] = csr.data
-            for part in _CSR_INDICES:
+            for part in _StoredMatrix._fields[1:]:
                 arrays[f"{name}/{part}"] = np.asarray(getattr(csr, part), dtype=np.int64)
         elif value is not None:
             arrays[name] = np.asarray(value)

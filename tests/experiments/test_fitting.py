@@ -5,7 +5,6 @@ import gzip
 import hashlib
 import json
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -142,10 +141,7 @@ def test_a_large_vocabulary_merges_bytes(tmp_path):
 def test_two_ranks_train_the_language_model_of_one(command, tmp_path):
     words = "experiment", "language", "--quick", "--json", "--set", "rates=0.003"
     words += "--set", "steps=6", "--set", "micro_batches=2"
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    together = launch.run(
-        *torchrun, "--local-addr=127.0.0.1", "-m", "dinokit.cli", *words, "--out", tmp_path / "a"
-    )
+    together = launch.run(*launch.TORCHRUN, "-m", "dinokit.cli", *words, "--out", tmp_path / "a")
     alone = command(*words, "--out", tmp_path / "b")
     two, one = (json.loads(outcome.succeeded().out) for outcome in (together, alone))
     assert two["processes_per_trial"] == 2

@@ -1,6 +1,5 @@
 import os
 import signal
-import sys
 
 import pytest
 import torch
@@ -9,11 +8,9 @@ import own_network
 from dinokit.data.errors import StoppedError
 from dinokit.operators import load_operator, train
 from dinokit.operators.training import optimizers
-from launch import DINOKIT, finish, run, start, wait_until
+from launch import DINOKIT, TORCHRUN, finish, run, start, wait_until
 
 SMALL = {"width": 8, "depth": 1, "epochs": 4, "batch_size": 7, "device": "cpu"}
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
-TORCHRUN += ("--local-addr=127.0.0.1",)
 
 
 def words(settings):

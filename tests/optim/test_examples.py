@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import sys
 
 import pytest
 
@@ -33,8 +32,7 @@ def test_newton_example(capsys):
 
 
 def test_example_on_several_processes():
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    outcome = launch.run(*torchrun, "--local-addr=127.0.0.1", EXAMPLES / "several_processes.py")
+    outcome = launch.run(*launch.TORCHRUN, EXAMPLES / "several_processes.py")
     first, last, *sharded = numbers_after("loss", outcome.succeeded().out)
     assert last < first / 3
     assert sharded == pytest.approx([first, last], abs=2e-4)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 SUPPORT = Path(__file__).parent
 DINOKIT = (sys.executable, "-m", "dinokit.cli")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+TORCHRUN += ("--local-addr=127.0.0.1",)
 
 
 class Outcome(NamedTuple):
