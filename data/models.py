@@ -123,9 +123,9 @@ def _check_operator(tree: dict[str, Any]) -> None:
         if shapes != [(size, rank), (size,), (rank,)]:
             raise ValueError(f"the parts of its {side} basis do not fit each other")
     for name, array in weights.items():
-        # A network of the user's may hold infinity on purpose, as in a mask.
+        # A network of the user's may hold infinity or NaN on purpose, as in a mask.
         is_own = tree["architecture"] is None and name.startswith("reduced.network.")
-        if np.isnan(array).any() or not (is_own or np.isfinite(array).all()):
+        if not (is_own or np.isfinite(array).all()):
             raise ValueError(f"{name} is not finite")
     if (sizes := tree["architecture"]) is not None:
         # Every network has at least so many, which bounds what building it can allocate.

@@ -56,6 +56,19 @@ def test_an_own_network_round_trips_and_is_asked_for(toy_data, tmp_path):
         load_operator(tmp_path, network=torch.nn.Linear)
 
 
+def test_an_own_network_may_store_what_is_not_finite(toy_data, tmp_path):
+    marks = torch.tensor([torch.nan, -torch.inf])
+
+    def build(inputs, outputs):
+        network = own_network.build(inputs, outputs)
+        network.register_buffer("marks", marks.clone())
+        return network
+
+    train(toy_data, tmp_path, network=build, **TINY)
+    stored = load_operator(tmp_path, network=build).reduced.network.marks
+    torch.testing.assert_close(stored, marks, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     "damage",
     [
