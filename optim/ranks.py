@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -13,6 +14,10 @@ from .scalars import Scalar, as_tensor, on_host
 
 Distributed = Any
 """True for all processes, False for this one alone, or a `torch.distributed.ProcessGroup`."""
+
+# A gloo thread that is the last owner of a message needs the GIL to free it. If Python has begun to
+# exit by then, the process aborts. So the latest message has an owner here, until the next is done.
+_latest_message: deque[Any] = deque(maxlen=1)
 
 
 class Ranks:
@@ -37,7 +42,12 @@ class Ranks:
 
     def average_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor, group=self._group)
+            if tensor.is_cpu:
+                message = dist.all_reduce(tensor, group=self._group, async_op=True)
+                message.wait()
+                _latest_message.append(message)
+            else:
+                dist.all_reduce(tensor, group=self._group)
             tensor /= self.size
         return tensor
 

@@ -1,6 +1,8 @@
 """The processes that train one operator together, and the device of each."""
 
 import contextlib
+import functools
+import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,8 +15,10 @@ from torch import distributed as dist
 
 from dinokit.data import DinokitError
 from dinokit.operators.devices import choose_device
+from dinokit.optim.ranks import Ranks
 
 T = TypeVar("T")
+_PATIENCE = timedelta(hours=2)  # The others wait while the first process fits the bases.
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,7 @@ class Team:
             return
         parts = [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
         flat = torch.cat([part.reshape(-1) for part in parts])
-        dist.all_reduce(flat)
-        means = flat.div_(self.size).split([part.numel() for part in parts])
+        means = Ranks().average_(flat).split([part.numel() for part in parts])
         for part, mean in zip(parts, means, strict=True):
             part.copy_(mean.view_as(part))
 
@@ -68,9 +71,23 @@ def joining(device_name: str | None) -> Iterator[Team]:
             stack.enter_context(torch.cuda.device(device))
         launched = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
         if launched and not dist.is_initialized():
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            # The others wait while the first process fits the bases.
-            dist.init_process_group(backend, timeout=timedelta(hours=2))
+            _start_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
         together = dist.is_available() and dist.is_initialized()
         yield Team(device, dist.get_rank(), dist.get_world_size()) if together else Team(device)
+
+
+def _start_group(backend: str) -> None:
+    # Torch loads this on demand, and its default arguments would then hold the group for good.
+    # The group's threads would run on into Python's exit, where they can abort the process.
+    importlib.import_module("torch.distributed.nn.functional")
+    store, rank, size = _launcher_store()
+    # The store still has the addresses of earlier groups, even from before a restart.
+    number = store.add(f"dinokit/{size}/joins/{rank}", 1)
+    fresh = dist.PrefixStore(f"dinokit/{size}/{number}", store)
+    dist.init_process_group(backend, timeout=_PATIENCE, world_size=size, rank=rank, store=fresh)
+
+
+@functools.cache
+def _launcher_store() -> tuple["dist.Store", int, int]:
+    return next(dist.rendezvous("env://", timeout=_PATIENCE))

@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,6 +88,12 @@ torch.testing.assert_close(tuple(param.grad for param in params), whole)
 torch.distributed.destroy_process_group()
 """)
     run(*TORCHRUN, script, toy_data.path).succeeded()
+
+
+def test_ranks_join_again_and_leave_no_threads(toy_data):
+    script = Path(__file__).with_name("training_again.py")
+    job = "--max-restarts=1", script, toy_data.path
+    assert run(*TORCHRUN, *job).succeeded().out.count("finished") == 2
 
 
 def test_a_killed_command_resumes_to_the_same_model(toy_data, tmp_path, command):

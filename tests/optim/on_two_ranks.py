@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+import time
 import traceback
+import weakref
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from dinokit import optim
+from dinokit.optim.ranks import Ranks
 
 
 def my_half(batch):
@@ -133,6 +136,16 @@ def growth():
     return batches
 
 
+def message_owners():
+    """Return which of three averaged tensors live on, once gloo's threads have had their turn."""
+    sent = [weakref.ref(Ranks().average_(torch.ones(2))) for _ in range(3)]
+    deadline = time.monotonic() + 30
+    while any(tensor() is not None for tensor in sent[:2]) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    time.sleep(0.1)
+    return [tensor() is not None for tensor in sent]
+
+
 def scenarios(folder):
     for name, build in zoo.ALL.items():
         for scenario in (ddp, ddp_accumulating, ddp_with_one_bad_rank, alone, fsdp):
@@ -149,6 +162,7 @@ def scenarios(folder):
         yield ("noise", kind), partial(noise, kind)
     yield "line_search", ddp_with_line_search
     yield "growth", growth
+    yield "message_owners", message_owners
 
 
 def main(folder, rank):

@@ -106,3 +106,8 @@ def test_batch_growth_is_decided_together(on_ranks):
     assert [len(batch) for batch in first] == [2, 4, 8, 12, 12, 13]
     assert [len(batch) for batch in second] == [2, 4, 8, 12, 12, 12]
     assert sorted(index for batch in first + second for index in batch) == list(range(101))
+
+
+def test_gloo_is_not_left_to_free_the_last_message(on_ranks):
+    """Its thread would need the GIL for that, and abort a process that has begun to exit."""
+    assert on_ranks("message_owners") == [[False, False, True]] * 2
