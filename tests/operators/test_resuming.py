@@ -72,6 +72,7 @@ def test_a_default_rate_that_diverges_is_halved_also_across_a_stop(
 def test_the_loss_keeps_the_gradient_sync_of_ddp(toy_data, tmp_path):
     (script := tmp_path / "ddp.py").write_text("""
 import sys, torch
+import torch.distributed.nn  # Loaded any later, it would keep the group from ending.
 from dinokit.data import open_dataset
 from dinokit.operators import build_operator, derivative_informed_loss, reduce_samples
 torch.distributed.init_process_group("gloo")
@@ -85,6 +86,7 @@ whole = torch.autograd.grad(derivative_informed_loss(operator.reduced, samples),
 own = samples.take(torch.arange(torch.distributed.get_rank(), 20, 2))
 derivative_informed_loss(model, own).backward()
 torch.testing.assert_close(tuple(param.grad for param in params), whole)
+del model  # So would this, and gloo's threads could then abort the exit.
 torch.distributed.destroy_process_group()
 """)
     run(*TORCHRUN, script, toy_data.path).succeeded()
