@@ -21,6 +21,8 @@ Trial = dict[str, Any]
 Work = Callable[[Trial, Path], Mapping[str, Any]]
 """Runs a trial. A long one may keep a checkpoint in the file that it is given."""
 
+_SECONDS_BETWEEN_COUNTS = 2.0
+
 
 def grid(**axes: Iterable[Any]) -> list[Trial]:
     """Return every combination, with the first axis changing slowest."""
@@ -70,11 +72,15 @@ class Sweep:
         files = [self._trials / f"{stage}-{_digest(record)}.json" for record in records]
         done = {file for file in files if file.exists()}
         self._progress(stage, len(done), len(files))
+        counted_at = time.monotonic()
         for wait in (False, True):  # First those that no other job has taken.
             for trial, record, file in zip(trials, records, files, strict=True):
                 self._attempt(work, trial, record, file, wait=wait)
                 if file not in done and file.exists():
-                    done = {file for file in files if file.exists()}
+                    done.add(file)
+                    if time.monotonic() - counted_at > _SECONDS_BETWEEN_COUNTS:
+                        done = {file for file in files if file.exists()}  # Other jobs' too.
+                        counted_at = time.monotonic()
                     self._progress(stage, len(done), len(files))
         stored = self.team.on_first(lambda: [_read(file) for file in files])
         self.seconds += sum(entry["seconds"] for entry in stored)
