@@ -31,8 +31,10 @@ SMALLER = {
     "propagate": "--samples 500",
 }
 SHORT_CHAINS = "--chains 2 --draws 8 --set warmup=4"
-# These have tests of their own, so here their options are only parsed.
-RUN_ELSEWHERE = re.compile(r"dinokit(\.cli)? (benchmark|experiment) |\.envs/hippylib|^srun ")
+# These have tests of their own, or need an experiment's data, so their options are only parsed.
+RUN_ELSEWHERE = re.compile(
+    r"dinokit(\.cli)? (benchmark|experiment) |\.envs/hippylib|^srun | runs/dino/data/"
+)
 
 
 def blocks_of(page):
