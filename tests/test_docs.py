@@ -31,10 +31,9 @@ SMALLER = {
     "propagate": "--samples 500",
 }
 SHORT_CHAINS = "--chains 2 --draws 8 --set warmup=4"
-# These have tests of their own, or need an experiment's data, so their options are only parsed.
-RUN_ELSEWHERE = re.compile(
-    r"dinokit(\.cli)? (benchmark|experiment) |\.envs/hippylib|^srun | runs/dino/data/"
-)
+SMALL_SPLIT = "--test-samples 5 --set train_samples=20"
+# These have tests of their own, so here their options are only parsed.
+RUN_ELSEWHERE = re.compile(r"dinokit(\.cli)? (benchmark|experiment) |\.envs/hippylib|^srun ")
 
 
 def blocks_of(page):
@@ -48,6 +47,7 @@ def files(tmp_path_factory):
     problem = load_problem("wells", cells=CELLS)
     data = generate(problem, folder / "runs" / "wells", samples=30)
     generate(problem, folder / "runs" / "other-data", samples=5, seed=1)
+    generate(load_problem("line", cells=CELLS), folder / "runs/dino/data/line", samples=30)
     train(data, folder / "runs" / "model", recipe="fast", epochs=5)
     np.savetxt(folder / "heads.csv", data.outputs[0])
     np.save(folder / "fields.npy", data.parameters[:3])
@@ -135,6 +135,8 @@ def run_shell(block, command):
         if "--out" in words:
             shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
         smaller = SHORT_CHAINS if "mcmc" in words else SMALLER.get(name, "")
+        if "--test-samples" in words:
+            smaller += f" {SMALL_SPLIT}"
         command(name, *words, *smaller.split()).succeeded()
 
 
