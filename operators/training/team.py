@@ -57,6 +57,7 @@ class Team:
             except DinokitError as error:
                 outcome = [error]
         dist.broadcast_object_list(outcome)
+        self.anyone(False)  # A program may exit next, which is safe only after an average of Ranks.
         if isinstance(outcome[0], DinokitError):
             raise outcome[0]
         return outcome[0]

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from dinokit import optim
+from dinokit.operators.training.team import Team
 from dinokit.optim.ranks import Ranks
 
 
@@ -136,14 +137,23 @@ def growth():
     return batches
 
 
-def message_owners():
-    """Return which of three averaged tensors live on, once gloo's threads have had their turn."""
-    sent = [weakref.ref(Ranks().average_(torch.ones(2))) for _ in range(3)]
+def living(tensors, freed):
+    """Return which of these weak references live on, once gloo's threads have had their turn."""
     deadline = time.monotonic() + 30
-    while any(tensor() is not None for tensor in sent[:2]) and time.monotonic() < deadline:
+    while any(tensor() is not None for tensor in tensors[:freed]) and time.monotonic() < deadline:
         time.sleep(0.01)
     time.sleep(0.1)
-    return [tensor() is not None for tensor in sent]
+    return [tensor() is not None for tensor in tensors]
+
+
+def message_owners():
+    return living([weakref.ref(Ranks().average_(torch.ones(2))) for _ in range(3)], 2)
+
+
+def message_before_broadcast():
+    earlier = weakref.ref(Ranks().average_(torch.ones(2)))
+    Team(torch.device("cpu"), dist.get_rank(), 2).on_first(int)
+    return living([earlier], 1)
 
 
 def scenarios(folder):
@@ -163,6 +173,7 @@ def scenarios(folder):
     yield "line_search", ddp_with_line_search
     yield "growth", growth
     yield "message_owners", message_owners
+    yield "message_before_broadcast", message_before_broadcast
 
 
 def main(folder, rank):

@@ -111,3 +111,8 @@ def test_batch_growth_is_decided_together(on_ranks):
 def test_gloo_is_not_left_to_free_the_last_message(on_ranks):
     """Its thread would need the GIL for that, and abort a process that has begun to exit."""
     assert on_ranks("message_owners") == [[False, False, True]] * 2
+
+
+def test_a_teams_broadcast_ends_in_a_message_that_is_kept(on_ranks):
+    """Only a newer average frees the one before."""
+    assert on_ranks("message_before_broadcast") == [[False]] * 2
