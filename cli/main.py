@@ -52,7 +52,7 @@ def main() -> None:
                 "conda install -c conda-forge mpich"
             )
         # The library is loaded by now if it raised, and --help need not wait for it.
-        known = sys.modules.get("dinokit.data.errors")
+        known = sys.modules.get("dinokit.data.support.errors")
         if known is None or not isinstance(error, known.DinokitError):
             raise
         _fail(str(error), status=143 if isinstance(error, known.StoppedError) else 1)

@@ -39,9 +39,10 @@ def load_models(
     `known` names the command's own settings, for the error about a misspelt one.
     """
     from dinokit.data import InputError
-    from dinokit.data.functions import names_function
-    from dinokit.data.settings import require_known
-    from dinokit.pde.loading import PRESETS, build_problem
+    from dinokit.data.support.functions import names_function
+    from dinokit.data.support.settings import require_known
+    from dinokit.pde.loading import build_problem
+    from dinokit.pde.presets import PRESETS
 
     # A folder of a preset's name is a model here: nobody would ask for slow solves by accident.
     if not Path(model).exists() and (model in PRESETS or names_function(model)):
@@ -64,7 +65,7 @@ def load_prior(path: Path | None, models: Any) -> Any:
     if path is None:
         return None
     from dinokit.data.gaussian import DensePrior
-    from dinokit.data.parameters import open_parameter_rows
+    from dinokit.data.readers.parameters import open_parameter_rows
 
     nodes = models.description.parameter_coordinates
     with open_parameter_rows(path, models.parameter_size, nodes=nodes) as rows:

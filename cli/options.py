@@ -64,7 +64,7 @@ def read_settings(
 
 def read_operator(model: Path, device: str | None, network: str | None) -> Any:
     """Load the operator that MODEL, --device and --network describe."""
-    from dinokit.data.functions import load_function
+    from dinokit.data.support.functions import load_function
     from dinokit.operators import load_operator
     from dinokit.operators.devices import choose_device
 

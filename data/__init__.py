@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from dinokit.data.basis import Basis
-from dinokit.data.dataset import Dataset, open_dataset
 from dinokit.data.description import Description
-from dinokit.data.errors import DatasetError, DinokitError, InputError
-from dinokit.data.exports import lazy_names
+from dinokit.data.store.dataset import Dataset, open_dataset
+from dinokit.data.support.errors import DatasetError, DinokitError, InputError
+from dinokit.data.support.exports import lazy_names
 
 if TYPE_CHECKING:
-    from dinokit.data.importing import ImportSettings, import_dataset
+    from dinokit.data.readers.importing import ImportSettings, import_dataset
     from dinokit.data.reduction import active_subspace, kle, pod
 
 __all__ = [
@@ -30,8 +30,8 @@ __all__ = [
 # Reading a dataset needs none of these, and their libraries take a quarter of `dinokit info`.
 __getattr__ = lazy_names(
     __name__,
-    dict.fromkeys(["ImportSettings", "import_dataset"], "importing")
-    | dict.fromkeys(["active_subspace", "kle", "pod"], "reduction"),
+    dict.fromkeys(["ImportSettings", "import_dataset"], ".readers.importing")
+    | dict.fromkeys(["active_subspace", "kle", "pod"], ".reduction"),
 )
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from dinokit.data.errors import InputError
-from dinokit.data.selected_inverse import sandwich_diagonal
+from dinokit.data.selected_inverse import covariance_diagonal
+from dinokit.data.support.errors import InputError
 
 
 class GaussianPrior(ABC):
@@ -56,7 +56,7 @@ class SparsePrior(GaussianPrior):
 
     @cached_property
     def variance(self) -> np.ndarray:
-        return sandwich_diagonal(self._stiffness, self._weight)
+        return covariance_diagonal(self._stiffness, self._weight)
 
     @cached_property
     def _solver(self) -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 import scipy
 
 from dinokit.data.basis import Basis
-from dinokit.data.dataset import Dataset
 from dinokit.data.description import Description
-from dinokit.data.errors import InputError
+from dinokit.data.store.dataset import Dataset
+from dinokit.data.support.errors import InputError
 
 Operator = Callable[[np.ndarray], np.ndarray]
 _LARGEST_GRAM = 2048

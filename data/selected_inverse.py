@@ -10,7 +10,7 @@ import scipy
 _SMALLEST_BLOCK = 32
 
 
-def sandwich_diagonal(
+def covariance_diagonal(
     stiffness: scipy.sparse.csr_array, weight: scipy.sparse.csr_array
 ) -> np.ndarray:
     """Return diag(K^-1 W K^-1) to rounding, for symmetric positive definite K and W.

@@ -120,7 +120,7 @@ def require_public_names(app, environment):
 
 def setup(app):
     with mock(["dolfin", "hippylib"]):  # They cannot be installed beside FEniCSx.
-        import_module("dinokit.pde.hippylib_model")
+        import_module("dinokit.pde.adapters.hippylib_model")
     app.connect("env-check-consistency", require_public_names)
     app.connect("source-read", complete_page)
     app.connect("autodoc-process-docstring", plain_docstring)

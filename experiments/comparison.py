@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from dinokit.data.figures import finish
+from dinokit.data.support.figures import finish
 from dinokit.experiments.contenders import CONTENDERS, ContenderName
 from dinokit.experiments.fitting import FitSettings, Task, fit
 from dinokit.experiments.sensitivity import best_rate, by_rate, good_rates, sensitivity
@@ -45,7 +45,7 @@ class Comparison:
     ) -> None:
         common |= options.model_dump(exclude={"optimizers", "rates", "seeds"}, mode="json")
         trials = grid(seed=range(options.seeds), optimizer=options.optimizers, lr=options.rates)
-        work = partial(fit, task, steps, options, sweep.team)
+        work = partial(fit, task, steps, options, sweep.processes)
         self._runs = grouped(sweep.run("training", work, trials, **common), "optimizer")
         self._curves = {name: by_rate(runs, metric.key) for name, runs in self._runs.items()}
         self._metric = metric

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from dinokit.data import InputError
-from dinokit.data.models import read_tree, write_tree
-from dinokit.data.settings import Settings
+from dinokit.data.store.model_file import read_tree, write_tree
+from dinokit.data.support.settings import Settings
 from dinokit.experiments.contenders import build_contender
 from dinokit.experiments.study import Count
 from dinokit.experiments.sweep import Trial
-from dinokit.operators.training.team import Team
+from dinokit.operators.training.processes import Processes
 from dinokit.optim import LossOptimizer
 from dinokit.optim.seeding import generator_at
 
@@ -63,20 +63,25 @@ class Task(Protocol):
 
 
 def fit(
-    task: Task, steps: int, settings: FitSettings, team: Team, trial: Trial, checkpoint: Path
+    task: Task,
+    steps: int,
+    settings: FitSettings,
+    processes: Processes,
+    trial: Trial,
+    checkpoint: Path,
 ) -> dict[str, Any]:
     """Train with the trial's `optimizer`, `lr` and `seed`. A run that diverges has no last metrics.
 
     The metrics are the mean `loss` and the share of wrong answers, `error`, on validation samples.
     """
-    parts = team.size * settings.micro_batches
+    parts = processes.size * settings.micro_batches
     if settings.batch_size % parts or settings.batch_size > task.examples:
         raise InputError(
             f"batch_size = {settings.batch_size} must be at most the {task.examples} training "
             f"examples, and a multiple of processes times micro_batches, which is {parts}."
         )
-    run = _Run(task, steps, settings, team, trial)
-    if team.on_first(checkpoint.exists):
+    run = _Run(task, steps, settings, processes, trial)
+    if processes.on_first(checkpoint.exists):
         run.restore(read_tree(checkpoint, torch.tensor))
     else:
         run.first = run.metrics("validation")
@@ -102,14 +107,22 @@ def rate_share(schedule: str, step: int, steps: int) -> float:
 
 
 class _Run:
-    def __init__(self, task: Task, steps: int, s: FitSettings, team: Team, trial: Trial) -> None:
-        self._task, self._steps, self._s, self._team, self._trial = task, steps, s, team, trial
+    def __init__(
+        self, task: Task, steps: int, s: FitSettings, processes: Processes, trial: Trial
+    ) -> None:
+        self._task, self._steps, self._s, self._processes, self._trial = (
+            task,
+            steps,
+            s,
+            processes,
+            trial,
+        )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(trial["seed"])
             # Convolutions are quicker so, by a third on a CPU.
-            network = task.network().to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network = task.network().to(processes.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._network = self._model = network
-        if team.size > 1:
+        if processes.size > 1:
             self._model = nn.parallel.DistributedDataParallel(self._network)
         self.params = list(self._network.parameters())
         options = s.model_dump(include={"weight_decay", "beta2", "hessian_every"})
@@ -134,21 +147,29 @@ class _Run:
                 self.records.append(self._recorded_step(batch))
             self._step += 1
             is_due = time.monotonic() - saved_at >= _CHECKPOINT_SECONDS
-            if self._step % math.gcd(every, 10) == 0 and self._team.anyone(is_due):
+            if self._step % math.gcd(every, 10) == 0 and self._processes.anyone(is_due):
                 self._save(checkpoint)
                 saved_at = time.monotonic()
 
     @torch.no_grad()
     def metrics(self, part: Part) -> dict[str, float]:
         self._network.eval()
-        team, sums = self._team, torch.zeros(3, dtype=torch.float64, device=self._team.device)
-        size = self._s.batch_size // (team.size * self._s.micro_batches)
-        for inputs, labels in self._task.held_out(part, size, slice(team.rank, None, team.size)):
-            scores, labels = self._scores(self._network, inputs), labels.to(team.device).flatten()
+        processes, sums = (
+            self._processes,
+            torch.zeros(3, dtype=torch.float64, device=self._processes.device),
+        )
+        size = self._s.batch_size // (processes.size * self._s.micro_batches)
+        for inputs, labels in self._task.held_out(
+            part, size, slice(processes.rank, None, processes.size)
+        ):
+            scores, labels = (
+                self._scores(self._network, inputs),
+                labels.to(processes.device).flatten(),
+            )
             sums[0] += cross_entropy(scores, labels, reduction="sum")
             sums[1] += (scores.argmax(dim=1) != labels).sum()
             sums[2] += len(labels)
-        team.average([sums])
+        processes.average([sums])
         loss, error = (sums[:2] / sums[2]).tolist()
         if not math.isfinite(loss):
             raise FloatingPointError
@@ -156,24 +177,24 @@ class _Run:
 
     def _indices(self, first: int) -> Iterator[tuple[Tensor, int]]:
         """Go through the examples in a new order for each epoch, less a last short batch."""
-        size, seed, team = self._s.batch_size, self._trial["seed"], self._team
+        size, seed, processes = self._s.batch_size, self._trial["seed"], self._processes
         per_epoch = self._task.examples // size
         for epoch, steps in itertools.groupby(range(first, self._steps), lambda k: k // per_epoch):
             generator = generator_at(seed, "epoch", epoch)
             order = torch.randperm(self._task.examples, generator=generator)
             for step in steps:
                 start = step % per_epoch * size
-                own = order[start + team.rank : start + size : team.size]
+                own = order[start + processes.rank : start + size : processes.size]
                 yield own, seed * self._steps + step
 
     def _scores(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        device = self._team.device
+        device = self._processes.device
         with torch.autocast(device.type, torch.bfloat16, enabled=self._s.precision == "bfloat16"):
             return model(inputs.to(device, non_blocking=True)).flatten(0, -2).float()
 
     def _gradients(self, batch: Batch) -> Tensor:
         """Set this step's rate and gradients, and return its loss."""
-        s, optimizer, device = self._s, self._optimizer, self._team.device
+        s, optimizer, device = self._s, self._optimizer, self._processes.device
         share = rate_share(s.schedule, self._step, self._steps)
         optimizer.param_groups[0]["lr"] = self._rate * share
         optimizer.zero_grad()
@@ -200,7 +221,7 @@ class _Run:
         middle = self._clock()
         self._optimizer.step()
         end = self._clock()
-        self._team.average([loss])
+        self._processes.average([loss])
         moves = [old.sub_(new.detach()) for old, new in zip(before, self.params, strict=True)]
         update = float(nn.utils.get_total_norm(moves))
         if not math.isfinite(float(loss) + update):
@@ -216,12 +237,12 @@ class _Run:
         }
 
     def _clock(self) -> float:
-        if self._team.device.type == "cuda":
-            torch.cuda.synchronize(self._team.device)
+        if self._processes.device.type == "cuda":
+            torch.cuda.synchronize(self._processes.device)
         return time.perf_counter()
 
     def _save(self, checkpoint: Path) -> None:
         saved: dict[str, Any] = {"optimizer": self._optimizer.state_dict()}
         saved["weights"] = dict(self._network.state_dict())
         saved["progress"] = self._step, self.first, self.records
-        self._team.on_first(lambda: write_tree(checkpoint, saved))
+        self._processes.on_first(lambda: write_tree(checkpoint, saved))

@@ -20,14 +20,14 @@ from typing import Any
 import torch
 
 from dinokit.data import DinokitError, InputError
-from dinokit.data.figures import write_figure
-from dinokit.data.files import require_own_folder, write_atomically
-from dinokit.data.progress import Progress, no_progress
-from dinokit.data.settings import unknown_name
+from dinokit.data.support.figures import write_figure
+from dinokit.data.support.files import require_own_folder, write_atomically
+from dinokit.data.support.progress import Progress, no_progress
+from dinokit.data.support.settings import unknown_name
 from dinokit.experiments import NAMES
 from dinokit.experiments.study import Report, StudySettings
 from dinokit.experiments.sweep import Sweep, as_json
-from dinokit.operators.training.team import Team, joining
+from dinokit.operators.training.processes import Processes, joining
 
 _MARKER = "experiment.txt"
 _MOST_WORKERS = 8
@@ -52,12 +52,15 @@ def run_experiment(
     options = study.Options(**(study.Options.QUICK if settings.get("quick") else {}) | settings)
     if data is not None and not data.exists():
         raise InputError(f"{data} does not exist. Give --data the path of the experiment's data.")
-    with joining(device) as team:
-        count = _worker_count(workers, options, team)
-        sweep = Sweep(folder, team, progress)
-        with _claimed(folder, name, team), _helpers(count - 1, name, folder, options, data, team):
+    with joining(device) as processes:
+        count = _worker_count(workers, options, processes)
+        sweep = Sweep(folder, processes, progress)
+        with (
+            _claimed(folder, name, processes),
+            _helpers(count - 1, name, folder, options, data, processes),
+        ):
             report = study.run(sweep, options, data)
-        team.on_first(lambda: _write(report, name, options, sweep))
+        processes.on_first(lambda: _write(report, name, options, sweep))
     return report
 
 
@@ -68,7 +71,7 @@ def _study(name: str) -> ModuleType:
 
 
 @contextlib.contextmanager
-def _claimed(folder: Path, name: str, team: Team) -> Iterator[None]:
+def _claimed(folder: Path, name: str, processes: Processes) -> Iterator[None]:
     """Mark the folder as this experiment's. Bad input leaves nothing in one that was new."""
     marker = folder / _MARKER
 
@@ -80,20 +83,20 @@ def _claimed(folder: Path, name: str, team: Team) -> Iterator[None]:
         write_atomically(marker, f"{name}\n".encode())
         return is_new
 
-    is_new = team.on_first(claim)
+    is_new = processes.on_first(claim)
     try:
         yield
     except InputError:
-        if is_new and team.rank == 0 and set(folder.glob("[!.]*")) == {marker}:
+        if is_new and processes.rank == 0 and set(folder.glob("[!.]*")) == {marker}:
             shutil.rmtree(folder)
         raise
 
 
-def _worker_count(workers: int | None, options: StudySettings, team: Team) -> int:
+def _worker_count(workers: int | None, options: StudySettings, processes: Processes) -> int:
     if workers is None:
-        shares = team.size == 1 and team.device.type == "cpu" and options.is_light
+        shares = processes.size == 1 and processes.device.type == "cpu" and options.is_light
         return min(torch.get_num_threads(), _MOST_WORKERS) if shares and not options.quick else 1
-    if workers < 1 or (workers > 1 and team.size > 1):
+    if workers < 1 or (workers > 1 and processes.size > 1):
         raise InputError(f"--workers is {workers}. Give at least 1, and just 1 under torchrun.")
     return workers
 
@@ -124,7 +127,7 @@ def _help(
     folder: Path,
     options: StudySettings,
     data: Path | None,
-    team: Team,
+    processes: Processes,
 ) -> None:
     def end_with_parent() -> None:
         if (parent := multiprocessing.parent_process()) is not None:
@@ -135,18 +138,18 @@ def _help(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(threads)
     # The first process meets the same error, and reports it.
-    with contextlib.suppress(DinokitError, OSError, ImportError), joining(str(team.device)):
-        _study(name).run(Sweep(folder, team), options, data)
+    with contextlib.suppress(DinokitError, OSError, ImportError), joining(str(processes.device)):
+        _study(name).run(Sweep(folder, processes), options, data)
 
 
 def _write(report: Report, name: str, options: StudySettings, sweep: Sweep) -> None:
-    device = sweep.team.device
+    device = sweep.processes.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     results = {
         "experiment": name,
         "settings": options.model_dump(),
         "hardware": hardware,
-        "processes_per_trial": sweep.team.size,
+        "processes_per_trial": sweep.processes.size,
         "torch": torch.__version__,
         "seconds_of_all_trials": round(sweep.seconds),
         "tables": report.tables | report.details,

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dinokit.data.figures import finish
+from dinokit.data.support.figures import finish
 from dinokit.experiments.sweep import Trial, grouped
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from matplotlib.figure import Figure
 from pydantic import BeforeValidator, Field
 
-from dinokit.data.settings import Settings
+from dinokit.data.support.settings import Settings
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from dinokit.data import InputError
-from dinokit.data.files import write_atomically
-from dinokit.data.progress import Progress, no_progress
-from dinokit.operators.training.team import Team
+from dinokit.data.support.files import write_atomically
+from dinokit.data.support.progress import Progress, no_progress
+from dinokit.operators.training.processes import Processes
 
 Trial = dict[str, Any]
 """The settings of one run, and later its results too, as JSON values."""
@@ -57,11 +57,13 @@ def as_json(value: Any) -> Any:
 class Sweep:
     """Files each trial under a digest of all that decides it, so other settings never reuse it.
 
-    Jobs that share the folder share the trials. The processes of one team run each trial together.
+    Jobs that share the folder share the trials. The processes of one job run each trial together.
     """
 
-    def __init__(self, folder: Path, team: Team, progress: Progress = no_progress) -> None:
-        self.folder, self.team, self._progress = folder, team, progress
+    def __init__(
+        self, folder: Path, processes: Processes, progress: Progress = no_progress
+    ) -> None:
+        self.folder, self.processes, self._progress = folder, processes, progress
         self._trials = folder / "trials"
         self.seconds = 0.0
         """The time that all trials asked for so far have taken, whichever job ran them."""
@@ -82,7 +84,7 @@ class Sweep:
                         done = {file for file in files if file.exists()}  # Other jobs' too.
                         counted_at = time.monotonic()
                     self._progress(stage, len(done), len(files))
-        stored = self.team.on_first(lambda: [_read(file) for file in files])
+        stored = self.processes.on_first(lambda: [_read(file) for file in files])
         self.seconds += sum(entry["seconds"] for entry in stored)
         return [trial | entry["result"] for trial, entry in zip(trials, stored, strict=True)]
 
@@ -100,12 +102,12 @@ class Sweep:
                 return False
 
         try:
-            if not self.team.on_first(claim):
+            if not self.processes.on_first(claim):
                 return
             checkpoint, start = file.with_suffix(".safetensors"), time.monotonic()
             result = as_json(work(trial, checkpoint))
-            if self.team.rank == 0:
-                entry = {"settings": record, "result": result, "device": self.team.device.type}
+            if self.processes.rank == 0:
+                entry = {"settings": record, "result": result, "device": self.processes.device.type}
                 entry["seconds"] = time.monotonic() - start
                 write_atomically(file, json.dumps(entry).encode())
                 checkpoint.unlink(missing_ok=True)

@@ -1,22 +1,22 @@
 """Neural operators that learn from values and Jacobians. Needs torch, and no FEniCSx."""
 
-from dinokit.operators.building import build_operator, reduce_samples
 from dinokit.operators.evaluation import Evaluation, evaluate
 from dinokit.operators.export import export_operator
-from dinokit.operators.inference.bridge import TorchModel
 from dinokit.operators.inference.gauss_newton import ConvergenceError
 from dinokit.operators.inference.inversion import Inversion, infer
 from dinokit.operators.inference.posterior import Posterior
-from dinokit.operators.inference.prediction import Prediction, predict
 from dinokit.operators.inference.propagation import OutputStatistics, propagate
 from dinokit.operators.inference.settings import InferenceSettings, PropagationSettings
-from dinokit.operators.losses import Samples, derivative_informed_loss, random_directions
 from dinokit.operators.operator import Operator
-from dinokit.operators.settings import TrainingSettings
-from dinokit.operators.split import split_dataset
+from dinokit.operators.prediction import Prediction, predict
 from dinokit.operators.storage import load_operator, save_operator
+from dinokit.operators.torch_model import TorchModel
+from dinokit.operators.training.building import build_operator, reduce_samples
 from dinokit.operators.training.loop import DivergedError
+from dinokit.operators.training.losses import Samples, derivative_informed_loss, random_directions
 from dinokit.operators.training.run import TrainingResult, train
+from dinokit.operators.training.settings import TrainingSettings
+from dinokit.operators.training.split import split_dataset
 
 __all__ = [
     "ConvergenceError",

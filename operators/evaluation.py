@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from dinokit.data import Dataset, DatasetError
-from dinokit.data.progress import Progress, no_progress
+from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.operator import Operator
-from dinokit.operators.reducing import stored_frame
-from dinokit.operators.split import unseen
+from dinokit.operators.training.projection import stored_frame
+from dinokit.operators.training.split import unseen
 
 _WORST = 5
 _ERRORS = (

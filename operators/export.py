@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from dinokit.data import DinokitError, InputError
-from dinokit.data.files import write_atomically
+from dinokit.data.support.files import write_atomically
 from dinokit.operators.networks.fno import FNO
+from dinokit.operators.networks.real_fourier import RealFNO
 from dinokit.operators.operator import Operator
-from dinokit.operators.real_fourier import RealFNO
 
 SUFFIXES = {"torch": ".pt2", "onnx": ".onnx"}
 _LARGEST_JACOBIAN = 2**25  # In numbers: the check of an export holds a few of them.

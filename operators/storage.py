@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from dinokit.data import Basis, Description
-from dinokit.data.errors import ModelFileError
-from dinokit.data.flattening import flatten, unflatten
-from dinokit.data.models import model_path, read_model, write_tree
+from dinokit.data.store.flattening import flatten, unflatten
+from dinokit.data.store.model_file import model_path, read_model, write_tree
+from dinokit.data.support.errors import ModelFileError
 from dinokit.operators.devices import choose_device
 from dinokit.operators.networks.choice import Architecture, NetworkFactory
 from dinokit.operators.networks.geometry import Spaces

@@ -7,43 +7,43 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from dinokit.data.exports import lazy_names
+from dinokit.data.support.exports import lazy_names
 
 if TYPE_CHECKING:
+    from dinokit.data.model import Linearization as Linearization
+    from dinokit.data.model import Model as Model
+    from dinokit.data.model import SolveError as SolveError
+    from dinokit.pde.adapters.hippylib_model import HippylibModel as HippylibModel
     from dinokit.pde.checks import check_model as check_model
-    from dinokit.pde.generation import generate as generate
-    from dinokit.pde.hippylib_model import HippylibModel as HippylibModel
+    from dinokit.pde.fem.meshes import read_mesh as read_mesh
+    from dinokit.pde.fem.observations import FullState as FullState
+    from dinokit.pde.fem.observations import Functionals as Functionals
+    from dinokit.pde.fem.observations import Sensors as Sensors
+    from dinokit.pde.fem.priors import BiLaplacianPrior as BiLaplacianPrior
+    from dinokit.pde.fem.problem import Problem as Problem
+    from dinokit.pde.fem.solver_settings import SolverSettings as SolverSettings
+    from dinokit.pde.fem.spaces import boundary_values as boundary_values
+    from dinokit.pde.generation.run import generate as generate
+    from dinokit.pde.generation.sampling import GenerationSettings as GenerationSettings
     from dinokit.pde.loading import load_problem as load_problem
-    from dinokit.pde.meshes import read_mesh as read_mesh
-    from dinokit.pde.model import Linearization as Linearization
-    from dinokit.pde.model import Model as Model
-    from dinokit.pde.model import SolveError as SolveError
-    from dinokit.pde.observations import FullState as FullState
-    from dinokit.pde.observations import Functionals as Functionals
-    from dinokit.pde.observations import Sensors as Sensors
-    from dinokit.pde.priors import BiLaplacianPrior as BiLaplacianPrior
-    from dinokit.pde.problem import Problem as Problem
-    from dinokit.pde.sampling import GenerationSettings as GenerationSettings
-    from dinokit.pde.solver_settings import SolverSettings as SolverSettings
-    from dinokit.pde.spaces import boundary_values as boundary_values
 
 _MODULE_OF = {
-    "BiLaplacianPrior": "priors",
-    "FullState": "observations",
-    "Functionals": "observations",
-    "GenerationSettings": "sampling",
-    "HippylibModel": "hippylib_model",
-    "Linearization": "model",
-    "Model": "model",
-    "Problem": "problem",
-    "Sensors": "observations",
-    "SolveError": "model",
-    "SolverSettings": "solver_settings",
-    "boundary_values": "spaces",
-    "check_model": "checks",
-    "generate": "generation",
-    "load_problem": "loading",
-    "read_mesh": "meshes",
+    "BiLaplacianPrior": ".fem.priors",
+    "FullState": ".fem.observations",
+    "Functionals": ".fem.observations",
+    "GenerationSettings": ".generation.sampling",
+    "HippylibModel": ".adapters.hippylib_model",
+    "Linearization": "dinokit.data.model",
+    "Model": "dinokit.data.model",
+    "Problem": ".fem.problem",
+    "Sensors": ".fem.observations",
+    "SolveError": "dinokit.data.model",
+    "SolverSettings": ".fem.solver_settings",
+    "boundary_values": ".fem.spaces",
+    "check_model": ".checks",
+    "generate": ".generation.run",
+    "load_problem": ".loading",
+    "read_mesh": ".fem.meshes",
 }
 
 
@@ -52,5 +52,7 @@ __getattr__ = lazy_names(__name__, _MODULE_OF)
 
 def __dir__() -> list[str]:
     """List only what can be loaded, since `help` fetches every name."""
-    can_adapt = f"{__name__}.hippylib_model" in sys.modules or importlib.util.find_spec("dolfin")
+    can_adapt = f"{__name__}.adapters.hippylib_model" in sys.modules or importlib.util.find_spec(
+        "dolfin"
+    )
     return sorted(name for name in _MODULE_OF if can_adapt or name != "HippylibModel")

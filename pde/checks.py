@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinokit.pde.generation import prepare_sampler
-from dinokit.pde.model import Linearization, Model
-from dinokit.pde.sampling import GenerationSettings, Sampler
+from dinokit.data.model import Linearization, Model
+from dinokit.pde.generation.run import prepare_sampler
+from dinokit.pde.generation.sampling import GenerationSettings, Sampler
 
 _TOLERANCE = 1e-6
 

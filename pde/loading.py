@@ -14,13 +14,12 @@ import pydantic
 from pydantic_core import to_jsonable_python
 
 from dinokit.data import InputError
-from dinokit.data.functions import load_function, names_function
-from dinokit.data.settings import Settings, require_known, unknown_name
-from dinokit.pde.isolation import IsolatedModel
-from dinokit.pde.ranks import world
-from dinokit.pde.solver_settings import SolverSettings
-
-PRESETS = ("wells", "line", "convection", "hyperelasticity")
+from dinokit.data.support.functions import load_function, names_function
+from dinokit.data.support.settings import Settings, require_known, unknown_name
+from dinokit.pde.adapters.isolation import IsolatedModel
+from dinokit.pde.fem.solver_settings import SolverSettings
+from dinokit.pde.generation.ranks import world
+from dinokit.pde.presets import PRESETS
 
 
 def load_problem(name: str, /, **settings: Any) -> Any:
@@ -71,7 +70,7 @@ def build_problem(
 def _find(name: str) -> tuple[Callable[..., Any], str]:
     """Return the function, and a label for it that does not depend on the working folder."""
     if name in PRESETS:
-        return getattr(importlib.import_module("dinokit.pde.presets"), name), name
+        return getattr(importlib.import_module(f"dinokit.pde.presets.{PRESETS[name]}"), name), name
     if not names_function(name):
         error = unknown_name("preset", name, PRESETS)
         raise InputError(f"{error} Give a problem of your own as FILE.py:FUNCTION.")
@@ -105,7 +104,7 @@ def _describe_value(value: Any) -> Any:
 
 def _as_model(built: Any, label: str) -> Any:
     if (hippylib := sys.modules.get("hippylib")) and isinstance(built, hippylib.Model):
-        from dinokit.pde.hippylib_model import HippylibModel
+        from dinokit.pde.adapters.hippylib_model import HippylibModel
 
         return HippylibModel(built)
     if not (hasattr(built, "linearize") and hasattr(built, "prior")):

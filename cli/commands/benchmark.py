@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dinokit.cli import options
-from dinokit.cli.display import say, show_rows
+from dinokit.cli.output.display import say, show_rows
 
 _NAMES = (
     *("generate", "scaling", "step", "train", "accuracy", "optimizers", "infer", "sizes"),
@@ -32,7 +32,7 @@ def benchmark(
     default_to_one_thread()
 
     from dinokit.data import InputError
-    from dinokit.data.settings import unknown_name
+    from dinokit.data.support.settings import unknown_name
 
     if name not in _NAMES:
         raise unknown_name("benchmark", name, _NAMES)

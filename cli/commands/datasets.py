@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from dinokit.cli import options
-from dinokit.cli.display import duration, file_size, progress_display, say, show_record
+from dinokit.cli.output.display import duration, file_size, progress_display, say, show_record
 from dinokit.cli.processes import default_to_one_thread
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ def make_dataset(
     problem: str, out: Path, settings: dict[str, Any], *, reserved: Collection[str] = ()
 ) -> "Dataset":
     """Do the work of `generate`. `reserved` names the settings that the caller has besides."""
-    from dinokit.data.files import require_own_folder
-    from dinokit.data.header import HEADER_NAME
+    from dinokit.data.store.header import HEADER_NAME
+    from dinokit.data.support.files import require_own_folder
     from dinokit.pde import generate
-    from dinokit.pde.ranks import on_first_rank, together, world
+    from dinokit.pde.generation.ranks import on_first_rank, together, world
 
     comm = world()
     on_first_rank(comm, lambda: require_own_folder(out, HEADER_NAME, "dataset"))
@@ -66,7 +66,7 @@ def check(
     settings = {"samples": 1000} | options.read_settings(config, set_, samples=samples, seed=seed)
 
     from dinokit.data import DinokitError
-    from dinokit.data.threads import one_thread_by_default
+    from dinokit.data.support.threads import one_thread_by_default
     from dinokit.pde import check_model
 
     model, storage, extent = _prepare(problem, settings, ())
@@ -85,8 +85,8 @@ def check(
 
 def _prepare(problem: str, settings: dict[str, Any], reserved: Collection[str]) -> tuple[Any, ...]:
     """Return the model, what to store, and which samples."""
+    from dinokit.pde.generation.sampling import Extent, GenerationSettings
     from dinokit.pde.loading import build_problem
-    from dinokit.pde.sampling import Extent, GenerationSettings
 
     storage, rest = GenerationSettings.split(settings)
     extent, rest = Extent.split(rest)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dinokit.cli import options
-from dinokit.cli.display import progress_display, say, show_rows
+from dinokit.cli.output.display import progress_display, say, show_rows
 from dinokit.experiments import NAMES
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from dinokit.cli import models, options
-from dinokit.cli.display import progress_display, say, show_record
+from dinokit.cli.output.display import progress_display, say, show_record
 
 
 def infer(
@@ -48,11 +48,11 @@ def infer(
     as_json: options.Json = False,
 ) -> None:
     """Find the parameter that explains observations, and its uncertainty."""
-    from dinokit.cli.inference_files import POSTERIOR, write_posterior
-    from dinokit.data.files import require_own_folder
-    from dinokit.data.observations import read_observations
+    from dinokit.cli.output.inference_files import POSTERIOR, write_posterior
+    from dinokit.data.readers.observations import read_observations
+    from dinokit.data.support.files import require_own_folder
     from dinokit.operators import InferenceSettings, Inversion
-    from dinokit.operators.inference.physics import Models
+    from dinokit.operators.pairing import Models
 
     flags = {"method": method, "sampler": sampler, "chains": chains, "draws": draws}
     given = options.read_settings(config, set_, samples=samples, seed=seed, **flags)
@@ -101,10 +101,10 @@ def propagate(
 ) -> None:
     """Estimate the means, variances and quantiles of the outputs under the prior."""
     from dinokit import operators
-    from dinokit.cli.inference_files import STATISTICS, write_statistics
+    from dinokit.cli.output.inference_files import STATISTICS, write_statistics
     from dinokit.data import InputError
-    from dinokit.data.files import require_own_folder
-    from dinokit.operators.inference.physics import Models
+    from dinokit.data.support.files import require_own_folder
+    from dinokit.operators.pairing import Models
 
     flags = {"samples": samples, "solves": solves, "quantiles": quantile or None, "seed": seed}
     kind = operators.PropagationSettings
@@ -129,7 +129,7 @@ def propagate(
 
 def _read_noise(text: str, observations: Path, size: int, sensors: Any) -> Any:
     from dinokit.data import InputError
-    from dinokit.data.observations import checked_noise, read_noise
+    from dinokit.data.readers.observations import checked_noise, read_noise
 
     try:
         numbers = [float(word) for word in re.split(r"[,;\s]+", text.strip("[] "))]

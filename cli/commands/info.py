@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dinokit.cli import options
-from dinokit.cli.display import file_size, progress_display, say, show_record
+from dinokit.cli.output.display import file_size, progress_display, say, show_record
 
 _FAILURES_SHOWN = 5
 
@@ -20,7 +20,7 @@ def info(
 ) -> None:
     """Describe a dataset or a model."""
     from dinokit.data import InputError
-    from dinokit.data.header import HEADER_NAME
+    from dinokit.data.store.header import HEADER_NAME
 
     if (path / HEADER_NAME).exists() or any(path.glob("shard-*.h5")):
         _describe_dataset(path, verify, as_json)
@@ -32,8 +32,8 @@ def info(
 
 
 def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:
-    from dinokit.data.dataset import open_shards
-    from dinokit.data.header import read_header
+    from dinokit.data.store.dataset import open_shards
+    from dinokit.data.store.header import read_header
 
     if verify:
         _verify(path)
@@ -62,9 +62,9 @@ def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:
 
 def _verify(path: Path) -> None:
     from dinokit.data import DatasetError
-    from dinokit.data.hdf5 import DamagedFileError
-    from dinokit.data.header import read_header
-    from dinokit.data.shards import open_shard, shard_paths
+    from dinokit.data.store.hdf5 import DamagedFileError
+    from dinokit.data.store.header import read_header
+    from dinokit.data.store.shards import open_shard, shard_paths
 
     header, files, damaged = read_header(path), shard_paths(path), []
     with progress_display() as progress:
@@ -79,7 +79,7 @@ def _verify(path: Path) -> None:
 
 
 def _model_record(path: Path) -> dict[str, Any]:
-    from dinokit.data.models import model_path, network_weights, read_model
+    from dinokit.data.store.model_file import model_path, network_weights, read_model
 
     tree = read_model(file := model_path(path))
     weights, training = tree["weights"], dict(tree["training"])

@@ -8,7 +8,7 @@ from typer import Option
 from dinokit.cli import options
 from dinokit.cli.commands.datasets import make_dataset
 from dinokit.cli.commands.training import make_operator
-from dinokit.cli.display import say, show_rows
+from dinokit.cli.output.display import say, show_rows
 
 if TYPE_CHECKING:
     from dinokit.data import Dataset
@@ -40,12 +40,12 @@ def run(
     flags = {"samples": samples, "recipe": recipe, "optimizer": optimizer, "epochs": epochs}
     settings = _DEFAULTS | options.read_settings(config, set_, seed=seed, device=device, **flags)
 
-    from dinokit.pde.ranks import on_first_rank, world
+    from dinokit.pde.generation.ranks import on_first_rank, world
 
     comm = world()  # Before torch, so that only one rank says if that is missing.
 
-    from dinokit.data.files import require_own_folder
-    from dinokit.data.header import HEADER_NAME
+    from dinokit.data.store.header import HEADER_NAME
+    from dinokit.data.support.files import require_own_folder
     from dinokit.operators import TrainingSettings
     from dinokit.operators.training.run import check_settings
     from dinokit.pde import GenerationSettings
@@ -60,7 +60,7 @@ def run(
 
 
 def _train_and_report(data: "Dataset", out: Path, settings: dict[str, Any], compare: bool) -> None:
-    from dinokit.cli.plots import plot_training
+    from dinokit.cli.output.training_plots import plot_training
 
     first = make_operator(data, out / "model", settings)
     with_jacobians = first.operator.training_record["jacobian_loss"] != "none"

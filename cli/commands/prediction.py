@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dinokit.cli import models, options
-from dinokit.cli.display import progress_display, say
+from dinokit.cli.output.display import progress_display, say
 
 _Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it is a file.")]
 
@@ -29,10 +29,10 @@ def predict(
     set_: options.Set = None,
 ) -> None:
     """Compute outputs, and flag parameters that are far from the training data."""
-    from dinokit.cli.prediction_files import FILE_SUFFIXES, PREDICTIONS, write_predictions
-    from dinokit.data.files import require_own_folder
-    from dinokit.data.parameters import open_parameter_rows
-    from dinokit.operators.inference.physics import Models
+    from dinokit.cli.output.prediction_files import FILE_SUFFIXES, PREDICTIONS, write_predictions
+    from dinokit.data.readers.parameters import open_parameter_rows
+    from dinokit.data.support.files import require_own_folder
+    from dinokit.operators.pairing import Models
 
     if out.suffix.lower() in FILE_SUFFIXES:
         _require_new(out, overwrite, parameters)
@@ -64,9 +64,9 @@ def export(
 ) -> None:
     """Write the value and Jacobian as a torch.export program and as ONNX."""
     from dinokit.data import InputError
-    from dinokit.data.files import require_own_folder, write_atomically
-    from dinokit.data.results import write_columns
-    from dinokit.data.settings import unknown_name
+    from dinokit.data.store.results import write_columns
+    from dinokit.data.support.files import require_own_folder, write_atomically
+    from dinokit.data.support.settings import unknown_name
     from dinokit.operators.export import SUFFIXES, exported_bytes
 
     if format_ is not None and format_ not in SUFFIXES:

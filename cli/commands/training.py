@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from dinokit.cli import options
-from dinokit.cli.display import progress_display, say, show_record, show_rows
+from dinokit.cli.output.display import progress_display, say, show_record, show_rows
 from dinokit.cli.processes import is_first_process
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def train(
     result = make_operator(dataset, out, settings)
     if not is_first_process():
         return
-    from dinokit.cli.plots import plot_training
+    from dinokit.cli.output.training_plots import plot_training
 
     plot_training(out / "plots", dataset, {result.operator.training_record["recipe"]: result})
     if result.test is not None:
@@ -55,7 +55,7 @@ def make_operator(
 ) -> "TrainingResult":
     """Train, and keep the test errors beside the model. `label` is added to the progress lines."""
     from dinokit import operators
-    from dinokit.data.files import write_atomically
+    from dinokit.data.support.files import write_atomically
 
     checked = operators.TrainingSettings(**settings)
     with progress_display() as show:

@@ -10,18 +10,19 @@ import numpy as np
 import ufl
 
 from dinokit.experiments.benchmarks.timing import median_seconds
-from dinokit.pde import HippylibModel, preset_data
+from dinokit.pde import HippylibModel
+from dinokit.pde.presets import constants
 
 
 def wells(cells: int = 64) -> Any:
     """The preset `wells`."""
-    theta = preset_data.WELLS_ANISOTROPY
-    return _model(cells, preset_data.well_source, 0.1, 1.0, -1.0, theta, preset_data.grid_sensors())
+    theta = constants.WELLS_ANISOTROPY
+    return _model(cells, constants.well_source, 0.1, 1.0, -1.0, theta, constants.grid_sensors())
 
 
 def line(cells: int = 40) -> Any:
     """The preset `line`."""
-    return _model(cells, None, 0.04, 1 / 0.36, 0.0, None, preset_data.line_sensors())
+    return _model(cells, None, 0.04, 1 / 0.36, 0.0, None, constants.line_sensors())
 
 
 def _model(
@@ -29,7 +30,7 @@ def _model(
 ) -> Any:
     mesh = dolfin.UnitSquareMesh(dolfin.MPI.comm_self, cells, cells)
     states, parameters = (dolfin.FunctionSpace(mesh, "P", degree) for degree in (2, 1))
-    s, dx = dolfin.Function(states), ufl.dx(degree=preset_data.QUADRATURE_DEGREE)
+    s, dx = dolfin.Function(states), ufl.dx(degree=constants.QUADRATURE_DEGREE)
     if source is not None:
         s.vector()[:] = source(states.tabulate_dof_coordinates().T)
 

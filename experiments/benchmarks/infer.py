@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dinokit.data.matching import match_points
+from dinokit.data.readers.matching import match_points
 from dinokit.experiments.benchmarks import runs
 from dinokit.experiments.benchmarks.commands import (
     hippylib_python,

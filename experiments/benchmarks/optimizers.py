@@ -17,7 +17,7 @@ from dinokit.operators import (
 )
 from dinokit.operators.devices import choose_device
 from dinokit.operators.training.optimizers import build_optimizer
-from dinokit.operators.training.team import Team
+from dinokit.operators.training.processes import Processes
 
 _MIDDLE_RATES = {
     "soap": 7e-3,
@@ -40,7 +40,7 @@ def run(*, quick: bool = False, device: str = "cpu", out: Path | None = None) ->
         data = open_dataset(dataset(root, "line", test + validation + training, **mesh))
         judging = data.subset(slice(test, test + validation))
         fitting = data.subset(slice(test + validation, test + validation + training))
-        runs = OperatorRuns(fitting, judging, s, Team(choose_device(device)))
+        runs = OperatorRuns(fitting, judging, s, Processes(choose_device(device)))
 
     def trial(name: str, lr: float) -> Row:
         operator, history = runs.train(optimizer=name, lr=lr)

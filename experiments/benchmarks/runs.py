@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dinokit.data.files import write_atomically
+from dinokit.data.support.files import write_atomically
 from dinokit.experiments.benchmarks.commands import run_dinokit
 
 

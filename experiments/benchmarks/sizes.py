@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dinokit.data import open_dataset
-from dinokit.data.results import write_arrays
+from dinokit.data.store.results import write_arrays
 from dinokit.experiments.benchmarks.commands import run_command, run_dinokit, working_folder
 from dinokit.experiments.benchmarks.timing import Row
 

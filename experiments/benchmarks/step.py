@@ -12,11 +12,11 @@ from dinokit.data import Basis, Description
 from dinokit.experiments.benchmarks.devices import waiting
 from dinokit.experiments.benchmarks.timing import Row, median_seconds
 from dinokit.operators import Operator, Samples, TrainingSettings, random_directions
-from dinokit.operators.building import choose_network
 from dinokit.operators.devices import choose_device, has_bfloat16
 from dinokit.operators.networks.geometry import Spaces
+from dinokit.operators.training.building import choose_network
+from dinokit.operators.training.processes import Processes
 from dinokit.operators.training.stepping import Stepper
-from dinokit.operators.training.team import Team
 
 _INPUTS, _OUTPUTS, _SAMPLES, _DIRECTIONS = 200, 50, 256, 8
 _WHOLE, _SKETCHED = "whole", f"{_DIRECTIONS} random directions"
@@ -77,7 +77,7 @@ def plain_step(device: str, *, sketched: bool = False, quick: bool = False) -> C
 
 
 def _our_step(settings: TrainingSettings, device: str) -> Callable[[], object]:
-    stepper = Stepper(*_problem(settings, device), settings, Team(choose_device(device)))
+    stepper = Stepper(*_problem(settings, device), settings, Processes(choose_device(device)))
     return lambda: stepper(torch.randint(_SAMPLES, (32,)), 0)
 
 

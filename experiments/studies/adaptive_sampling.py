@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from dinokit.data import InputError
-from dinokit.data.figures import finish, panels
+from dinokit.data.support.figures import finish, panels
 from dinokit.experiments.rates import exponent, spaced
 from dinokit.experiments.study import Count, Report, Several, StudySettings
 from dinokit.experiments.sweep import Sweep, Trial, grid, grouped, matching
@@ -117,7 +117,7 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
         "full gradient": GrowthSchedule({0: options.samples}),
     }
     problem = functools.lru_cache(maxsize=1)(
-        lambda kind: _Problem(kind, options, sweep.team.device)
+        lambda kind: _Problem(kind, options, sweep.processes.device)
     )
 
     def work(trial: Trial, checkpoint: Path) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 from matplotlib.figure import Figure
 
 from dinokit.data import Dataset, InputError, open_dataset
-from dinokit.data.figures import finish, panels
-from dinokit.data.header import HEADER_NAME
+from dinokit.data.store.header import HEADER_NAME
+from dinokit.data.support.figures import finish, panels
 from dinokit.experiments.benchmarks.commands import run_dinokit
 from dinokit.experiments.operator_runs import OperatorRuns
 from dinokit.experiments.sensitivity import best_rate, by_rate, draw_curves, sensitivity
@@ -98,7 +98,7 @@ def _dataset(sweep: Sweep, folder: Path, options: Options) -> Dataset:
             if not (folder / HEADER_NAME).exists() or len(open_dataset(folder)) < samples:
                 run_dinokit("generate", folder.name, "--samples", samples, "--out", folder, *mesh)
 
-    sweep.team.on_first(generate)
+    sweep.processes.on_first(generate)
     found = open_dataset(folder)
     if options.cells not in (None, cells := found.header.settings.get("cells")):
         raise InputError(f"{folder} has {cells} cells, not {options.cells}. Give another folder.")
@@ -155,7 +155,10 @@ class _Table:
     def over_sample_counts(self) -> list[Trial]:
         def work(trial: Trial, checkpoint: Path) -> dict[str, Any]:
             given = self._settings.model_dump(include={"test_samples", "seed"})
-            given |= {"train_samples": trial["samples"], "device": str(self._sweep.team.device)}
+            given |= {
+                "train_samples": trial["samples"],
+                "device": str(self._sweep.processes.device),
+            }
             if not trial["jacobians"]:
                 given |= {"jacobian_loss": "none", "input_basis": "kle"}
             result = train(self._data, recipe="fast", **given).test
@@ -168,11 +171,11 @@ class _Table:
     def _short_runs(self) -> OperatorRuns:
         held = max(2, len(self._training) // 18)
         parts = self._training.subset(slice(held, None)), self._training.subset(slice(held))
-        return OperatorRuns(*parts, self._settings, self._sweep.team)
+        return OperatorRuns(*parts, self._settings, self._sweep.processes)
 
     @functools.cached_property
     def _full_runs(self) -> OperatorRuns:
-        return OperatorRuns(self._training, None, self._settings, self._sweep.team)
+        return OperatorRuns(self._training, None, self._settings, self._sweep.processes)
 
     def _short_run(self, trial: Trial, checkpoint: Path) -> dict[str, Any]:
         """Score by the geometric mean of the two validation errors. Predicting 0 scores 1."""

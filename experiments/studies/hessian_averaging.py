@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor
 
 from dinokit.data import DinokitError, InputError
-from dinokit.data.figures import finish, panels
+from dinokit.data.support.figures import finish, panels
 from dinokit.experiments.logistic import read_libsvm, synthetic
 from dinokit.experiments.rates import exponent, spaced
 from dinokit.experiments.study import Count, Rates, Report, StudySettings
@@ -136,7 +136,7 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
 
     @functools.lru_cache(maxsize=1)
     def problem(name: str, seed: int) -> _Problem:
-        return _Problem(*makers[name](seed), sweep.team.device)
+        return _Problem(*makers[name](seed), sweep.processes.device)
 
     def solve(trial: Trial, checkpoint: Path) -> dict[str, Any]:
         return problem(trial["problem"], trial["seed"]).solve(trial, options)[1]

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from dinokit.data import InputError
-from dinokit.data.figures import panels
+from dinokit.data.support.figures import panels
 from dinokit.experiments.comparison import Comparison, ComparisonSettings, Metric
 from dinokit.experiments.contenders import ContenderName
 from dinokit.experiments.sensitivity import draw_curves

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from torch.optim import Optimizer
 
 from dinokit.data import InputError
-from dinokit.data.figures import finish, panels
+from dinokit.data.support.figures import finish, panels
 from dinokit.experiments.contenders import CONTENDERS
 from dinokit.experiments.rates import exponent
 from dinokit.experiments.study import Count, Rates, Report, Several, StudySettings

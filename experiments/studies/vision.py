@@ -8,7 +8,7 @@ from torch import nn
 from torchvision import models
 
 from dinokit.data import InputError
-from dinokit.data.figures import panels
+from dinokit.data.support.figures import panels
 from dinokit.experiments.comparison import Comparison, ComparisonSettings, Metric
 from dinokit.experiments.contenders import CONTENDERS
 from dinokit.experiments.images import DEBIAN_FASHION_MNIST, Choice, Shape, digits, read_images
@@ -67,11 +67,11 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
         **options.model_dump(include=set(Choice._fields[2:])),
     )
     if data is None and options.quick:
-        images = digits(choice, sweep.team.device)
+        images = digits(choice, sweep.processes.device)
     elif data is None and not DEBIAN_FASHION_MNIST.is_dir():
         raise InputError("Give --data a folder of images, or install dataset-fashion-mnist by apt.")
     else:
-        images = read_images(data or DEBIAN_FASHION_MNIST, choice, sweep.team.device)
+        images = read_images(data or DEBIAN_FASHION_MNIST, choice, sweep.processes.device)
     steps = options.epochs * (images.examples // options.batch_size)
     found = Comparison(sweep, images, steps, options, _ACCURACY, data=images.checksum)
     families: dict[str, list[str]] = {}

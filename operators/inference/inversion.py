@@ -11,20 +11,21 @@ import torch
 from numpy.typing import ArrayLike
 
 from dinokit.data.gaussian import GaussianPrior
-from dinokit.data.observations import checked_noise, checked_observations
-from dinokit.data.progress import Progress, no_progress
+from dinokit.data.model import Model
+from dinokit.data.readers.observations import checked_noise, checked_observations
+from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.inference.coordinates import Coordinates
 from dinokit.operators.inference.curvature import spectrum
 from dinokit.operators.inference.gauss_newton import ConvergenceError, Minimum, gauss_newton
 from dinokit.operators.inference.laplace import Laplace
-from dinokit.operators.inference.mcmc import run_mcmc
+from dinokit.operators.inference.mcmc.run import run_mcmc
 from dinokit.operators.inference.misfit import Misfit, SurrogateMisfit, TrueMisfit
-from dinokit.operators.inference.novelty import FAR, Novelty
-from dinokit.operators.inference.physics import Models, Physics
 from dinokit.operators.inference.posterior import Posterior
 from dinokit.operators.inference.settings import InferenceSettings
 from dinokit.operators.inference.surrogate import Surrogate
+from dinokit.operators.novelty import FAR, Novelty
 from dinokit.operators.operator import Operator
+from dinokit.operators.pairing import Models
 
 _log = logging.getLogger(__name__)
 _SURROGATE_TOLERANCE, _TRUE_TOLERANCE = 5e-3, 1e-4
@@ -33,11 +34,11 @@ _FEWEST_EFFECTIVE_SAMPLES, _LARGEST_R_HAT = 100, 1.05
 
 
 def infer(
-    model: Operator | Physics,
+    model: Operator | Model,
     observations: ArrayLike,
     noise: ArrayLike,
     *,
-    correct: Physics | None = None,
+    correct: Model | None = None,
     prior: GaussianPrior | None = None,
     progress: Progress = no_progress,
     **settings: Any,
@@ -57,9 +58,9 @@ class Inversion:
 
     def __init__(
         self,
-        model: Operator | Physics,
+        model: Operator | Model,
         *,
-        correct: Physics | None = None,
+        correct: Model | None = None,
         prior: GaussianPrior | None = None,
     ) -> None:
         self._models = Models(model, correct, prior)

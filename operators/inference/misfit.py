@@ -9,9 +9,10 @@ import scipy
 import torch
 from torch import Tensor
 
+from dinokit.data.model import Model
 from dinokit.operators.inference.coordinates import Coordinates
-from dinokit.operators.inference.physics import Physics, require_outputs, try_to_solve
 from dinokit.operators.inference.surrogate import Surrogate
+from dinokit.operators.pairing import require_outputs, try_to_solve
 
 _LARGEST_DENSE = 256  # A true Jacobian that needs more solves than this is only ever applied.
 _SIGNAL_FOR_FLOAT64 = 1000.0
@@ -56,7 +57,7 @@ class TrueMisfit:
     device = torch.device("cpu")
 
     def __init__(
-        self, model: Physics, space: Coordinates, observations: np.ndarray, noise: np.ndarray
+        self, model: Model, space: Coordinates, observations: np.ndarray, noise: np.ndarray
     ) -> None:
         self._model, self.space = model, space
         self.observations, self.noise = observations, noise

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from dinokit.data import Description
-from dinokit.data.results import write_arrays
+from dinokit.data.store.results import write_arrays
 from dinokit.operators.inference.laplace import Laplace
-from dinokit.operators.inference.sampling import Diagnostics
+from dinokit.operators.inference.mcmc.sampling import Diagnostics
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,13 +13,14 @@ import torch
 
 from dinokit.data import Description, DinokitError
 from dinokit.data.gaussian import GaussianPrior
-from dinokit.data.progress import Progress, no_progress
-from dinokit.data.results import write_arrays
+from dinokit.data.model import Model
+from dinokit.data.store.results import write_arrays
+from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.inference.control_variates import Estimates, controlled, plain
-from dinokit.operators.inference.physics import Models, Physics, require_outputs, try_to_solve
 from dinokit.operators.inference.settings import PropagationSettings
 from dinokit.operators.inference.surrogate import Surrogate
 from dinokit.operators.operator import Operator
+from dinokit.operators.pairing import Models, require_outputs, try_to_solve
 
 _log = logging.getLogger(__name__)
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 2**22
@@ -51,9 +52,9 @@ class OutputStatistics:
 
 
 def propagate(
-    model: Operator | Physics,
+    model: Operator | Model,
     *,
-    correct: Physics | None = None,
+    correct: Model | None = None,
     prior: GaussianPrior | None = None,
     progress: Progress = no_progress,
     **settings: Any,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dinokit.data import InputError
-from dinokit.data.settings import Settings
+from dinokit.data.support.settings import Settings
 
 _OF_CHAINS = {"sampler", "chains", "draws", "warmup", "subchain"}
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import nn
 
 from dinokit.data import InputError
-from dinokit.data.settings import Settings
+from dinokit.data.support.settings import Settings
 from dinokit.operators.networks.deeponet import DeepONet
 from dinokit.operators.networks.dense import MLP, ResidualNetwork
 from dinokit.operators.networks.fno import FNO

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from dinokit.data import InputError
-from dinokit.data.files import require_own_folder, write_atomically
-from dinokit.data.models import CHECKPOINT_NAME, MODEL_NAME
-from dinokit.data.settings import describe_changes
+from dinokit.data.store.model_file import CHECKPOINT_NAME, MODEL_NAME
+from dinokit.data.support.files import require_own_folder, write_atomically
+from dinokit.data.support.settings import describe_changes
 
 RECORD_NAME = "training.json"
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from dinokit.data import DinokitError
-from dinokit.data.errors import StoppedError
-from dinokit.data.progress import Progress
-from dinokit.data.signals import StopRequest
-from dinokit.operators.losses import Samples
+from dinokit.data.support.errors import StoppedError
+from dinokit.data.support.progress import Progress
+from dinokit.data.support.signals import StopRequest
 from dinokit.operators.operator import Operator
-from dinokit.operators.settings import TrainingSettings
+from dinokit.operators.training.losses import Samples
 from dinokit.operators.training.optimizers import rate_factor
+from dinokit.operators.training.processes import Processes
+from dinokit.operators.training.settings import TrainingSettings
 from dinokit.operators.training.stepping import Stepper
-from dinokit.operators.training.team import Team
 from dinokit.optim import GeometricGrowth, GrowingBatchSampler, NormTest
 
 Row = dict[str, float | None]
@@ -46,12 +46,12 @@ class Loop:
         samples: Samples,
         validation: Samples | None,
         settings: TrainingSettings,
-        team: Team,
+        processes: Processes,
     ) -> None:
-        self._operator, self._settings, self._team = operator, settings, team
-        self._validation = None if validation is None else validation.to(team.device)
+        self._operator, self._settings, self._processes = operator, settings, processes
+        self._validation = None if validation is None else validation.to(processes.device)
         self._count, self._epochs = len(samples.inputs), settings.epochs or 1
-        self.stepper = Stepper(operator, samples, settings, team)
+        self.stepper = Stepper(operator, samples, settings, processes)
         self._rates = [group["lr"] for group in self.stepper.optimizer.param_groups]
         self._sampler = GrowingBatchSampler(
             self._count, self._growth(), seed=settings.seed, distributed=False
@@ -59,7 +59,7 @@ class Loop:
         self.history: list[Row] = []
         self._step = self._used = 0
         self._seconds = self._first_loss = 0.0
-        self._loss_sum = torch.zeros((), device=team.device)
+        self._loss_sum = torch.zeros((), device=processes.device)
         self._restarts, self._first_weights = 0, copy.deepcopy(dict(operator.reduced.state_dict()))
         self._start = copy.deepcopy(self._progress())
 
@@ -84,7 +84,10 @@ class Loop:
     def _go_to(self, state: dict[str, Any]) -> None:
         self.stepper.optimizer.load_state_dict(state["optimizer"])
         self._sampler.load_state_dict(state["sampler"])
-        self.history, self._loss_sum = state["history"], state["loss_sum"].to(self._team.device)
+        self.history, self._loss_sum = (
+            state["history"],
+            state["loss_sum"].to(self._processes.device),
+        )
         self._step, self._used, self._seconds, self._first_loss = state["counts"]
 
     def run(
@@ -103,7 +106,7 @@ class Loop:
                 if is_chosen or self._restarts == _RESTARTS:
                     rate = self._rates[0] / 2**self._restarts
                     raise DivergedError(f"{error} Use a lower --lr than {rate:g}.") from error
-                if self._team.rank == 0:
+                if self._processes.rank == 0:
                     logger.warning("%s It starts again at half the rate.", error)
             self._restarts += 1
             self._operator.reduced.load_state_dict(self._first_weights)
@@ -128,7 +131,7 @@ class Loop:
                         self.history.append(self._end_epoch(loss))
                         log(self.history[-1])
                     progress("Training", self._used // self._count, self._epochs)
-                    stopping = self._team.anyone(stop.requested) and self._used < total
+                    stopping = self._processes.anyone(stop.requested) and self._used < total
                     if stopping or now - saved_at >= self._settings.checkpoint_seconds:
                         self._require_finite_weights()
                         save()

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from dinokit import optim
 from dinokit.data import InputError
-from dinokit.data.settings import unknown_name
-from dinokit.operators.settings import TrainingSettings
+from dinokit.data.support.settings import unknown_name
+from dinokit.operators.training.settings import TrainingSettings
 from dinokit.operators.training.soap import SOAP
 
 _WARMUP, _DECAY = 0.08, 1.2

@@ -14,22 +14,22 @@ import torch
 from torch import nn
 
 from dinokit.data import Dataset, InputError, import_dataset, open_dataset
-from dinokit.data.errors import StoppedError
-from dinokit.data.models import read_model, write_tree
-from dinokit.data.progress import Progress, no_progress
-from dinokit.operators.building import build_operator, choose_network, reduce_samples
+from dinokit.data.store.model_file import read_model, write_tree
+from dinokit.data.support.errors import StoppedError
+from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.devices import choose_device
 from dinokit.operators.evaluation import Evaluation, evaluate
 from dinokit.operators.networks.choice import NetworkFactory
 from dinokit.operators.operator import Operator
-from dinokit.operators.reducing import project
-from dinokit.operators.settings import RUNTIME_SETTINGS, TrainingSettings
-from dinokit.operators.split import signatures, split_dataset
 from dinokit.operators.storage import operator_from_tree, operator_tree
+from dinokit.operators.training.building import build_operator, choose_network, reduce_samples
 from dinokit.operators.training.folder import RunFolder
 from dinokit.operators.training.loop import DivergedError, Loop, Row
 from dinokit.operators.training.optimizers import build_optimizer, optimizer_name
-from dinokit.operators.training.team import Team, joining
+from dinokit.operators.training.processes import Processes, joining
+from dinokit.operators.training.projection import project
+from dinokit.operators.training.settings import RUNTIME_SETTINGS, TrainingSettings
+from dinokit.operators.training.split import signatures, split_dataset
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def train(
     """
     given = TrainingSettings(**settings)
     with contextlib.ExitStack() as stack:
-        team = stack.enter_context(joining(given.device))
+        processes = stack.enter_context(joining(given.device))
         if isinstance(data, Mapping):
             arrays = {name: _as_array(values) for name, values in data.items()}
             data = import_dataset(arrays, stack.enter_context(tempfile.TemporaryDirectory()))
@@ -69,9 +69,11 @@ def train(
         )
         s = _resolve(given, training)
         folder = None if out is None else RunFolder(Path(out))
-        stack.enter_context(torch.random.fork_rng([team.device] * (team.device.type == "cuda")))
-        operator, history = _Run(training, s, network, folder, team, progress).complete()
-        report = team.on_first(
+        stack.enter_context(
+            torch.random.fork_rng([processes.device] * (processes.device.type == "cuda"))
+        )
+        operator, history = _Run(training, s, network, folder, processes, progress).complete()
+        report = processes.on_first(
             lambda: evaluate(operator, test, progress=progress) if test else None
         )
     return TrainingResult(operator, history, report)
@@ -111,11 +113,11 @@ class _Run:
         settings: TrainingSettings,
         network: NetworkFactory | nn.Module | None,
         folder: RunFolder | None,
-        team: Team,
+        processes: Processes,
         progress: Progress,
     ) -> None:
         self._data, self._settings, self._network = data, settings, network
-        self._folder, self._team, self._progress = folder, team, progress
+        self._folder, self._processes, self._progress = folder, processes, progress
         held = settings.validation_samples or 0
         self._validation, self._fitting = data.subset(slice(held)), data.subset(slice(held, None))
         record = settings.model_dump(exclude=RUNTIME_SETTINGS)
@@ -125,15 +127,15 @@ class _Run:
 
     def complete(self) -> tuple[Operator, list[Row]]:
         choice = choose_network(self._settings, self._network)
-        tree = self._team.on_first(self._starting_point)
+        tree = self._processes.on_first(self._starting_point)
         source = Path("the run") if self._folder is None else self._folder.path
-        operator = operator_from_tree(tree, source, choice).to(self._team.device)
+        operator = operator_from_tree(tree, source, choice).to(self._processes.device)
         if "history" in tree:
             return operator.eval(), tree["history"]
         loop = self._loop(operator)
         if "loop" in tree:
             loop.restore(tree["loop"])
-        if self._folder is None or self._team.rank > 0:
+        if self._folder is None or self._processes.rank > 0:
             loop.run(save=lambda: None, log=lambda row: None, progress=self._progress)
         else:
             self._run_in(self._folder, loop, operator)
@@ -164,7 +166,7 @@ class _Run:
         validation, bases = None, (operator.input_basis, operator.output_basis)
         if len(self._validation):
             validation = project(self._validation, *bases, jacobians=self._data.has_jacobians)
-        return Loop(operator, samples, validation, self._settings, self._team)
+        return Loop(operator, samples, validation, self._settings, self._processes)
 
     def _run_in(self, folder: RunFolder, loop: Loop, operator: Operator) -> None:
         def save() -> None:

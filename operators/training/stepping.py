@@ -1,4 +1,4 @@
-"""One optimizer step on a batch, shared among the processes of a team."""
+"""One optimizer step on a batch, shared among the processes of a job."""
 
 import contextlib
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from dinokit.operators.devices import has_bfloat16
-from dinokit.operators.losses import Samples, derivative_informed_loss, random_directions
 from dinokit.operators.operator import Operator
-from dinokit.operators.settings import TrainingSettings
 from dinokit.operators.training.graphs import Graphed, Tensors
+from dinokit.operators.training.losses import Samples, derivative_informed_loss, random_directions
 from dinokit.operators.training.optimizers import build_optimizer
+from dinokit.operators.training.processes import Processes
+from dinokit.operators.training.settings import TrainingSettings
 from dinokit.operators.training.soap import SOAP
-from dinokit.operators.training.team import Team
 from dinokit.optim import GradientNoise, LossOptimizer, NoiseEstimate
 from dinokit.optim.seeding import generator_at
 
@@ -25,11 +25,11 @@ class Stepper:
     so any number of processes, and a resumed run, take the same steps."""
 
     def __init__(
-        self, operator: Operator, samples: Samples, settings: TrainingSettings, team: Team
+        self, operator: Operator, samples: Samples, settings: TrainingSettings, processes: Processes
     ) -> None:
-        self._model, self._settings, self._team = operator.reduced, settings, team
+        self._model, self._settings, self._processes = operator.reduced, settings, processes
         self._params: list[Tensor] = [p for p in self._model.parameters() if p.requires_grad]
-        device, built_in = team.device, operator.architecture
+        device, built_in = processes.device, operator.architecture
         is_dense = built_in is not None and built_in.kind != "fno"
         automatic = settings.precision == "auto" and is_dense and has_bfloat16(device)
         low = automatic or settings.precision == "bfloat16"
@@ -47,22 +47,22 @@ class Stepper:
 
     def __call__(self, rows: Tensor, step: int) -> tuple[Tensor, NoiseEstimate | None]:
         """Step on the samples `rows`. Return their loss, and their noise if that is measured."""
-        optimizer, team = self.optimizer, self._team
+        optimizer, processes = self.optimizer, self._processes
         generator = generator_at(self._settings.seed, "step", step)
         if self._is_users:  # It may have dropout.
-            torch.manual_seed(generator.initial_seed() + team.rank)
+            torch.manual_seed(generator.initial_seed() + processes.rank)
         directions = self._directions(len(rows), generator)
         for param in self._params:
             param.grad = None
         losses = []
         for part in torch.arange(len(rows)).chunk(_PARTS_FOR_NOISE if self._noise else 1):
-            own = part[team.rank :: team.size]
-            share = torch.tensor(len(own) * team.size / len(rows))
+            own = part[processes.rank :: processes.size]
+            share = torch.tensor(len(own) * processes.size / len(rows))
             own = own if len(own) else part[:1]  # It counts for nothing, and keeps all in step.
             batch = self._samples.take(self._send(rows[own], self._samples.inputs.device))
             arguments = [*batch, None if directions is None else directions[own], share]
             loss = self._backward([t if t is None else self._send(t) for t in arguments])
-            team.average([loss, *(p.grad for p in self._params if p.grad is not None)])
+            processes.average([loss, *(p.grad for p in self._params if p.grad is not None)])
             losses.append(loss)
             if self._noise:
                 self._noise.add(len(part))
@@ -82,7 +82,7 @@ class Stepper:
 
     def _send(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
         """Queue a copy to the device, so that the host prepares one batch while another runs."""
-        device = device or self._team.device
+        device = device or self._processes.device
         if tensor.device == device:
             return tensor
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -107,7 +107,9 @@ class Stepper:
         precision: contextlib.AbstractContextManager = contextlib.nullcontext()
         if self.products != torch.float32:
             cache = self._graph is None
-            precision = torch.autocast(self._team.device.type, self.products, cache_enabled=cache)
+            precision = torch.autocast(
+                self._processes.device.type, self.products, cache_enabled=cache
+            )
         with precision:
             loss = derivative_informed_loss(self._model, Samples._make(batch), directions)
         return loss * share  # type: ignore[operator]

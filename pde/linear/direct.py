@@ -75,7 +75,7 @@ class FrontalFactor(Factor):
         substitution.solve_vector(self.solver.analysis.fronts, *self._triangles(transpose), x)
         return x
 
-    def _sandwich(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
+    def _solve_and_apply(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
         size, count = b.shape
         width = padded(count)
         flat, work = self.solver.block_workspace

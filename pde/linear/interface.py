@@ -17,7 +17,9 @@ class Factor(ABC):
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
         """Return A^-1 b, or A^-T b, for a vector."""
 
-    def sandwich(self, left: sparse.csr_array, b: Block, *, transpose: bool = False) -> np.ndarray:
+    def solve_and_apply(
+        self, left: sparse.csr_array, b: Block, *, transpose: bool = False
+    ) -> np.ndarray:
         """Return left @ A^-1 b, or left @ A^-T b, for a vector or a block of any width.
 
         Only a few columns of the solution exist at any time.
@@ -25,13 +27,15 @@ class Factor(ABC):
         if b.ndim == 1:
             return left @ self.solve(b, transpose=transpose)
         if b.shape[1] <= COLUMNS_AT_ONCE:
-            return self._sandwich(left, b, transpose)
+            return self._solve_and_apply(left, b, transpose)
         starts = range(0, b.shape[1], COLUMNS_AT_ONCE)
-        parts = [self._sandwich(left, b[:, at : at + COLUMNS_AT_ONCE], transpose) for at in starts]
+        parts = [
+            self._solve_and_apply(left, b[:, at : at + COLUMNS_AT_ONCE], transpose) for at in starts
+        ]
         return np.hstack(parts)
 
     @abstractmethod
-    def _sandwich(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
+    def _solve_and_apply(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
         """The same for a block of at most `COLUMNS_AT_ONCE` columns."""
 
 

@@ -10,8 +10,8 @@ from petsc4py import PETSc as _PETSc
 from scipy import sparse
 
 from dinokit.data import InputError
+from dinokit.data.model import SolveError
 from dinokit.pde.linear.interface import Block, Factor, Submatrix
-from dinokit.pde.model import SolveError
 
 PETSc: Any = _PETSc  # Its stubs leave out most of the module.
 _NEED_SYMMETRY = {"cg", "minres", "cholesky", "icc"}
@@ -104,7 +104,7 @@ class _PetscFactor(Factor):
         self._solver.require_convergence(ksp)
         return x
 
-    def _sandwich(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
+    def _solve_and_apply(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
         dense = np.asfortranarray(b if isinstance(b, np.ndarray) else b.toarray())
         ksp, by_transposing = self._choose(transpose)
         if ksp.getType() != "preonly":  # A block solve reports on its last column only.

@@ -6,9 +6,10 @@ import h5py
 import numpy as np
 import pytest
 
-from dinokit.data import ImportSettings, InputError, import_dataset, npz
-from dinokit.data.arrays import open_arrays
-from dinokit.data.parameters import open_parameter_rows
+from dinokit.data import ImportSettings, InputError, import_dataset
+from dinokit.data.readers import npz
+from dinokit.data.readers.arrays import open_arrays
+from dinokit.data.readers.parameters import open_parameter_rows
 
 RNG = np.random.default_rng(0)
 M, Q, J = RNG.random((6, 9)), RNG.random((6, 4)), RNG.random((6, 4, 9), dtype=np.float32)

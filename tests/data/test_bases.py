@@ -4,8 +4,8 @@ import scipy
 
 import toy
 from dinokit.data import InputError, active_subspace, import_dataset, kle, open_dataset, pod
-from dinokit.data.header import Header, write_header
-from dinokit.data.shards import ShardWriter
+from dinokit.data.store.header import Header, write_header
+from dinokit.data.store.shards import ShardWriter
 
 MODEL = toy.Toy()
 COVARIANCE = MODEL.root @ MODEL.root.T

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 import toy
 from dinokit.data import DatasetError, import_dataset, open_dataset
-from dinokit.data.hdf5 import DamagedFileError
-from dinokit.data.lazy import LazyArray
-from dinokit.data.shards import ShardWriter
+from dinokit.data.store.hdf5 import DamagedFileError
+from dinokit.data.store.lazy import LazyArray
+from dinokit.data.store.shards import ShardWriter
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dinokit.data import Description
-from dinokit.data.paraview import FieldWriter
+from dinokit.data.store.paraview import FieldWriter
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dinokit.data import InputError
-from dinokit.data.tables import read_table
+from dinokit.data.readers.tables import read_table
 
 
 @pytest.fixture(scope="module")

@@ -21,9 +21,9 @@ from dinokit.experiments.images import Choice, Shape, digits, read_images, shift
 from dinokit.experiments.studies.vision import network
 from dinokit.experiments.text import Text
 from dinokit.experiments.transformer import SIZES, Transformer
-from dinokit.operators.training.team import Team
+from dinokit.operators.training.processes import Processes
 
-CPU = Team(torch.device("cpu"))
+CPU = Processes(torch.device("cpu"))
 RNG = np.random.default_rng(0)
 
 

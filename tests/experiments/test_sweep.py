@@ -16,9 +16,9 @@ from dinokit.data import InputError
 from dinokit.experiments.rates import exponent
 from dinokit.experiments.sensitivity import by_rate, good_rates, sensitivity
 from dinokit.experiments.sweep import Sweep, grid
-from dinokit.operators.training.team import Team
+from dinokit.operators.training.processes import Processes
 
-CPU = Team(torch.device("cpu"))
+CPU = Processes(torch.device("cpu"))
 
 
 class Squares:

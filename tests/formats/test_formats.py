@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dinokit.data import hdf5, models, open_dataset
+from dinokit.data import open_dataset
+from dinokit.data.store import hdf5, model_file
 from dinokit.operators import load_operator
 
 HERE = Path(__file__).parent
@@ -25,7 +26,7 @@ def test_a_dataset(version):
 
 
 @pytest.mark.parametrize("architecture", ["residual", "mlp", "deeponet", "fno"])
-@pytest.mark.parametrize("version", range(1, models.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, model_file.FORMAT_VERSION + 1))
 def test_a_model(version, architecture):
     operator = load_operator(HERE / f"models-{version}" / f"{architecture}.safetensors")
     expected = np.load(HERE / f"expected-{version}.npz")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dinokit.data.matching import match_points
+from dinokit.data.readers.matching import match_points
 from dinokit.experiments.benchmarks.hippylib_infer import invert
 from dinokit.experiments.benchmarks.hippylib_presets import wells
 from dinokit.operators import TorchModel, infer

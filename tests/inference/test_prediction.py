@@ -11,10 +11,10 @@ from vtkmodules.vtkFiltersParallel import vtkIntegrateAttributes
 from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 
 from dinokit.data import Description
-from dinokit.data.paraview import FieldWriter
+from dinokit.data.store.paraview import FieldWriter
 from dinokit.operators import load_operator, predict, train
 from dinokit.operators.inference import novelty
-from dinokit.pde.spaces import dof_coordinates, mesh_arrays
+from dinokit.pde.fem.spaces import dof_coordinates, mesh_arrays
 from toy import Toy
 
 

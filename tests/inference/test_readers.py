@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dinokit.data import InputError
-from dinokit.data.observations import read_noise, read_observations
-from dinokit.data.parameters import open_parameter_rows
+from dinokit.data.readers.observations import read_noise, read_observations
+from dinokit.data.readers.parameters import open_parameter_rows
 
 SENSORS = np.array([[0.0, 1 / 3], [0.5, 1 / 3], [1.0, 1 / 3]])
 VALUES = [0.25, -1.5, 3.0]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import own_network
-from dinokit.data.errors import StoppedError
+from dinokit.data.support.errors import StoppedError
 from dinokit.operators import load_operator, train
 from dinokit.operators.training import optimizers
 from launch import DINOKIT, TORCHRUN, finish, run, start, wait_until

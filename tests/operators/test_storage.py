@@ -7,8 +7,8 @@ import torch
 
 import own_network
 import toy
-from dinokit.data.errors import ModelFileError
-from dinokit.data.models import read_tree, write_tree
+from dinokit.data.store.model_file import read_tree, write_tree
+from dinokit.data.support.errors import ModelFileError
 from dinokit.operators import load_operator, save_operator, train
 from launch import python
 

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from dinokit import optim
-from dinokit.operators.training.team import Team
+from dinokit.operators.training.processes import Processes
 from dinokit.optim.ranks import Ranks
 
 
@@ -152,7 +152,7 @@ def message_owners():
 
 def message_before_broadcast():
     earlier = weakref.ref(Ranks().average_(torch.ones(2)))
-    Team(torch.device("cpu"), dist.get_rank(), 2).on_first(int)
+    Processes(torch.device("cpu"), dist.get_rank(), 2).on_first(int)
     return living([earlier], 1)
 
 

@@ -128,7 +128,7 @@ def test_a_rank_on_another_node_is_answered_while_rank_0_is_busy(tmp_path):
     code = """
 import sys, time
 from pathlib import Path
-from dinokit.pde.ranks import Counters, world
+from dinokit.pde.generation.ranks import Counters, world
 
 counters, answered = Counters(world(), 1), Path(sys.argv[1])
 if world().rank == 1:

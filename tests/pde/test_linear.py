@@ -38,7 +38,7 @@ def test_solves_match_numpy(size, density, kind, columns, seed):
         x = np.linalg.solve(part.T if transpose else part, b)
         assert factor.solve(b[:, 0], transpose=transpose) == pytest.approx(x[:, 0], abs=1e-12)
         for block in (b, sparse.csr_array(b)):
-            found = factor.sandwich(left, block, transpose=transpose)
+            found = factor.solve_and_apply(left, block, transpose=transpose)
             assert found == pytest.approx(left @ x, abs=1e-11)
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from dinokit.data import InputError
 from dinokit.pde import SolveError, load_problem
-from dinokit.pde.loading import PRESETS
+from dinokit.pde.presets import PRESETS
 from reference import CASES, check_against_reference, relative
 
 

@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from dinokit.data import InputError
 from dinokit.pde import BiLaplacianPrior
-from dinokit.pde.spaces import mesh_arrays
+from dinokit.pde.fem.spaces import mesh_arrays
 
 
 def space(cells):

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from dinokit.data import Description, open_dataset
-from dinokit.data.header import Header, write_header
-from dinokit.data.shards import ShardWriter
+from dinokit.data.store.header import Header, write_header
+from dinokit.data.store.shards import ShardWriter
 
 TRAINING = {"recipe": "fast", "width": 32, "depth": 2, "epochs": 100, "lr": 8e-3, "device": "cpu"}
 """Settings that learn the toy well in a second or two."""

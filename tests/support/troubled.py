@@ -8,8 +8,9 @@ from pathlib import Path
 from mpi4py import MPI
 from threadpoolctl import threadpool_info
 
-from dinokit.data import shards
-from dinokit.pde import SolveError, scheduling
+from dinokit.data.store import shards
+from dinokit.pde import SolveError
+from dinokit.pde.generation import scheduling
 from toy import Toy
 
 

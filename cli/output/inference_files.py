@@ -1,0 +1,56 @@
+"""The files that `infer` and `propagate` leave. They replace those of an earlier run."""
+
+from pathlib import Path
+
+import numpy as np
+
+from dinokit.cli.output import inference_plots
+from dinokit.data import Description
+from dinokit.data.store.paraview import FieldWriter
+from dinokit.data.store.results import write_columns
+from dinokit.data.support.figures import write_figure
+from dinokit.operators import OutputStatistics, Posterior
+
+POSTERIOR, STATISTICS = "posterior.h5", "statistics.h5"
+_SAMPLES_FOR_PARAVIEW = 4
+
+
+def write_posterior(out: Path, posterior: Posterior) -> None:
+    """Write the arrays, the fields for ParaView and the plots."""
+    posterior.save(out / POSTERIOR)
+    fields = {"map": posterior.map, "mean": posterior.mean, "variance": posterior.variance}
+    fields["prior_variance"] = posterior.prior_variance
+    for number, sample in enumerate(() if posterior.samples is None else posterior.samples):
+        if number < _SAMPLES_FOR_PARAVIEW:
+            fields[f"sample_{number}"] = sample
+    known = {name: values for name, values in fields.items() if values is not None}
+    _write_fields(
+        out / "posterior.vtu", known, posterior.parameter_coordinates, posterior.description
+    )
+    for name, draw in inference_plots.POSTERIOR_FIGURES.items():
+        if (figure := draw(posterior)) is None:
+            (out / "plots" / f"{name}.png").unlink(missing_ok=True)
+        else:
+            write_figure(figure, out / "plots" / f"{name}.png")
+
+
+def write_statistics(out: Path, found: OutputStatistics) -> None:
+    """Write the arrays, the same as a table and for ParaView, and the plot."""
+    found.save(out / STATISTICS)
+    columns = {name: getattr(found, name) for name in ("mean", "standard_error", "variance")}
+    columns |= {
+        f"quantile_{p:g}": row for p, row in zip(found.levels, found.quantiles, strict=True)
+    }
+    points = found.description.output_coordinates
+    write_columns(out / "statistics.csv", points, columns)
+    _write_fields(out / "statistics.vtu", columns, points, found.description)
+    write_figure(inference_plots.statistics_figure(found), out / "plots" / "statistics.png")
+
+
+def _write_fields(
+    path: Path, fields: dict[str, np.ndarray], nodes: np.ndarray | None, about: Description
+) -> None:
+    if nodes is None or nodes.shape[1] > 3:
+        path.unlink(missing_ok=True)
+    else:
+        FieldWriter(nodes, about).write(path, fields)

@@ -1,0 +1,1 @@
+"""The files that dinokit writes: datasets, models and results."""

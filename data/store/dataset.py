@@ -1,0 +1,191 @@
+"""Reading a dataset: a header and the shards beside it, seen as arrays in index order."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dinokit.data.description import Description
+from dinokit.data.store.flattening import digest
+from dinokit.data.store.header import Header, read_header
+from dinokit.data.store.lazy import BLOCK_BYTES, LazyArray, row_slices
+from dinokit.data.store.shards import Shard, open_shard, shard_paths
+from dinokit.data.support.errors import DatasetError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """The solved samples of a dataset, ordered by sample index and read on demand.
+
+    It holds no open file, so it can go to the workers of a torch `DataLoader`, for which
+    `data[row]` gives one sample.
+    """
+
+    path: Path
+    header: Header
+    shards: Sequence[Shard]
+    indices: np.ndarray
+    """The sample index of each row."""
+    failures: Mapping[int, str]
+    """Why each failed sample failed, by index."""
+    _shard_of: np.ndarray
+    _row_in_shard: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, row: int) -> dict[str, np.ndarray]:
+        names = ["parameters", "outputs"] + ["jacobians"] * self.has_jacobians
+        return {name: getattr(self, name)[row] for name in names}
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {len(self)} samples in {self.path}>"
+
+    @property
+    def description(self) -> Description:
+        """The mesh, the nodes, the inner products and the prior."""
+        return self.header.description
+
+    @property
+    def parameter_coordinates(self) -> np.ndarray | None:
+        """The node of each parameter, (dM, dimension), where it is known."""
+        return self.description.parameter_coordinates
+
+    @property
+    def parameters(self) -> LazyArray:
+        """(samples, dM), float64."""
+        return self._stored("parameters")
+
+    @property
+    def outputs(self) -> LazyArray:
+        """(samples, dQ), float64."""
+        return self._stored("outputs")
+
+    @property
+    def has_jacobians(self) -> bool:
+        """Whether Jacobians were stored in any form."""
+        return "jacobians" in self._layout
+
+    @property
+    def stored_jacobians(self) -> LazyArray:
+        """The Jacobians in the header's bases."""
+        if self._layout and not self.has_jacobians:
+            raise DatasetError(f"{self.path} has no Jacobians. Generate it again with them.")
+        return self._stored("jacobians")
+
+    @property
+    def jacobian_rows(self) -> LazyArray:
+        """(samples, rows, dM): a row per output, or per vector of the header's output basis."""
+        stored, basis = self.stored_jacobians, self.header.input_basis
+        if basis is None:
+            return stored
+        encoder = basis.encoder.T.astype(stored.dtype)
+        shape = (*stored.shape[:2], encoder.shape[1])
+        return LazyArray(shape, stored.dtype, lambda rows: stored[rows] @ encoder)
+
+    @property
+    def jacobians(self) -> LazyArray:
+        """(samples, dQ, dM), however they are stored."""
+        reduced, basis = self.jacobian_rows, self.header.output_basis
+        if basis is None:
+            return reduced
+        decoder = basis.decoder.astype(reduced.dtype)
+        shape = (len(self), len(decoder), reduced.shape[-1])
+        return LazyArray(shape, reduced.dtype, lambda rows: decoder @ reduced[rows])
+
+    @property
+    def jacobian_norms(self) -> LazyArray | None:
+        """The full-space norm |J C^(1/2)| of each Jacobian that is stored in a basis."""
+        return self._stored("jacobian_norms") if "jacobian_norms" in self._layout else None
+
+    @property
+    def checksum(self) -> str:
+        """A digest of these rows and their header, taken from the stored checksums."""
+        places = list(zip(self._shard_of, self._row_in_shard, strict=True))
+        sums = {
+            name: np.array([self.shards[shard].checksums[name][row] for shard, row in places])
+            for name in self._layout
+        }
+        return digest(self.header.fingerprint, sums)[:16]
+
+    def subset(self, rows: Any) -> "Dataset":
+        """Return the rows that a slice, a mask or a list of positions picks, without reading."""
+        return replace(
+            self,
+            indices=self.indices[rows],
+            _shard_of=self._shard_of[rows],
+            _row_in_shard=self._row_in_shard[rows],
+        )
+
+    def batches(self, size: int = BLOCK_BYTES) -> Iterator["Dataset"]:
+        """Cut the rows into subsets that take about `size` bytes when read with `jacobian_rows`."""
+        arrays = [self.parameters, self.outputs]
+        arrays += [self.jacobian_rows] if self.has_jacobians else []
+        return map(self.subset, row_slices(len(self), sum(a.row_bytes for a in arrays), size))
+
+    @property
+    def _layout(self) -> Mapping[str, tuple[tuple[int, ...], np.dtype]]:
+        return self.shards[0].layout if self.shards else {}
+
+    def _stored(self, name: str) -> LazyArray:
+        nothing = ((0, 0) if name == "jacobians" else (0,), np.dtype(float))
+        shape, dtype = self._layout.get(name, nothing)
+        return LazyArray((len(self), *shape), dtype, partial(self._read, name, shape, dtype))
+
+    def _read(
+        self, name: str, shape: tuple[int, ...], dtype: np.dtype, rows: np.ndarray
+    ) -> np.ndarray:
+        out = np.empty((len(rows), *shape), dtype)
+        shard_of = self._shard_of[rows]
+        order = np.argsort(shard_of, kind="stable")
+        numbers, starts = np.unique(shard_of[order], return_index=True)
+        for number, places in zip(numbers, np.split(order, starts)[1:], strict=True):
+            self.shards[number].read(name, self._row_in_shard[rows[places]], out, places)
+        return out
+
+
+def open_dataset(path: str | os.PathLike[str]) -> Dataset:
+    """Open the dataset in a folder. Rows are checked against their checksums as they are read."""
+    return open_shards(Path(path), read_header(Path(path)))
+
+
+def open_shards(folder: Path, header: Header) -> Dataset:
+    """Open the dataset whose header has been read."""
+    shards = [open_shard(file, header.fingerprint) for file in shard_paths(folder.absolute())]
+    return join_shards(folder, header, shards)
+
+
+def join_shards(folder: Path, header: Header, shards: Sequence[Shard]) -> Dataset:
+    """Order the samples of some shards by index. One that two jobs both made counts once."""
+    filled = [shard for shard in shards if len(shard.indices)]
+    for shard in filled:
+        if shard.layout != filled[0].layout:
+            raise DatasetError(
+                f"{shard.path} and {filled[0].path.name} hold arrays of different shapes. "
+                "Make the dataset again in a new folder."
+            )
+    if filled:
+        _require_fit(filled[0], header)
+    counts = np.array([len(shard.indices) for shard in filled], dtype=np.int64)
+    every = np.concatenate([counts[:0], *(shard.indices for shard in filled)])
+    indices, first = np.unique(every, return_index=True)
+    shard_of = np.repeat(np.arange(len(filled)), counts)[first]
+    solved = set(indices.tolist())
+    failures = {i: why for shard in shards for i, why in shard.failures.items() if i not in solved}
+    rows = first - (np.cumsum(counts) - counts)[shard_of]
+    return Dataset(folder, header, filled, indices, dict(sorted(failures.items())), shard_of, rows)
+
+
+def _require_fit(shard: Shard, header: Header) -> None:
+    shapes = {name: shape for name, (shape, _) in shard.layout.items()}
+    sides = (header.output_basis, "outputs"), (header.input_basis, "parameters")
+    wanted = tuple(shapes[name][0] if basis is None else basis.rank for basis, name in sides)
+    if shapes.get("jacobians", wanted) != wanted:
+        raise DatasetError(
+            f"The Jacobians in {shard.path} have the shape {shapes['jacobians']}, and must have "
+            f"{wanted}. Make the dataset again in a new folder."
+        )

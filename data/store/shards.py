@@ -1,0 +1,152 @@
+"""`shard-*.h5`: immutable files of samples, with a checksum on every row."""
+
+import json
+import secrets
+import time
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dinokit.data.store import hdf5
+from dinokit.data.support.errors import DatasetError
+
+Sample = Mapping[str, np.ndarray]
+"""`parameters` and `outputs`, and where they are stored `jacobians` and `jacobian_norms`."""
+
+_AXES = {"parameters": 2, "outputs": 2, "jacobians": 3, "jacobian_norms": 1}
+_REMEDY = (
+    "Run the same `dinokit generate` again to remake its samples, import them again into a new "
+    "folder, or delete the file."
+)
+_LARGE_ROW = 2**17  # From so many bytes on, a call for each row costs less than stacking them.
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The table of contents of one shard. It keeps no file open."""
+
+    path: Path
+    indices: np.ndarray
+    failures: Mapping[int, str]
+    checksums: Mapping[str, np.ndarray]
+    layout: Mapping[str, tuple[tuple[int, ...], np.dtype]]
+    """The shape and type of one row of each array."""
+
+    def read(self, name: str, rows: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
+        """Copy `rows` of an array to `out[places]`, and check them."""
+        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(places) != 1)) + 1
+        with hdf5.reading(self.path, _REMEDY) as file:
+            array = file[name]
+            for start, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+                source = np.s_[rows[start] : rows[stop - 1] + 1]
+                array.read_direct(out, source, np.s_[places[start] : places[stop - 1] + 1])
+            for row, place in zip(rows, places, strict=True):
+                if checksum(out[place]) != self.checksums[name][row]:
+                    raise ValueError(
+                        f"the {name} of sample {self.indices[row]} fail their checksum"
+                    )
+
+    def verify(self) -> None:
+        """Read everything, and raise `DamagedFileError` if anything is wrong."""
+        rows = np.arange(len(self.indices))
+        for name, (shape, dtype) in self.layout.items():
+            self.read(name, rows, np.empty((len(rows), *shape), dtype), rows)
+
+
+def checksum(row: np.ndarray) -> int:
+    """Return the CRC-32 of one row of an array."""
+    return zlib.crc32(np.ascontiguousarray(row).data)
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    """List the finished shards of a dataset."""
+    return sorted(folder.glob("shard-*.h5"))
+
+
+def open_shard(path: Path, fingerprint: str) -> Shard:
+    """Read the table of contents of a shard that belongs to the header with this fingerprint."""
+    with hdf5.reading(path, _REMEDY) as file:
+        if file.attrs["fingerprint"] != fingerprint:
+            raise DatasetError(f"{path} belongs to another dataset. Move it out of this folder.")
+        indices = np.asarray(file.attrs["indices"])
+        checksums = {name: hdf5.read_whole(file["checksums"][name]) for name in file["checksums"]}
+        arrays = {name: hdf5.checked(file[name]) for name in checksums}
+        _require_layout(indices, arrays, checksums)
+        layout = {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}
+        failures = {int(index): why for index, why in json.loads(file.attrs["failures"]).items()}
+    return Shard(path, indices, failures, checksums, layout)
+
+
+def _require_layout(
+    indices: np.ndarray, arrays: Mapping[str, Any], checksums: Mapping[str, np.ndarray]
+) -> None:
+    if indices.ndim != 1 or indices.dtype.kind != "i" or (indices < 0).any():
+        raise ValueError("its indices are not sample numbers")
+    if len(indices) and (missing := {"parameters", "outputs"} - arrays.keys()):
+        raise ValueError(f"it has no {min(missing)}")
+    for name, array in arrays.items():
+        if array.dtype.kind != "f" or array.ndim != _AXES.get(name):
+            raise ValueError(f"its {name} are {array.dtype} of the shape {array.shape}")
+        if len(array) != len(indices) or checksums[name].shape != indices.shape:
+            raise ValueError("its arrays differ in length")
+
+
+class ShardWriter:
+    """Collects samples, and writes a shard whenever enough bytes or seconds have gathered.
+
+    Leaving its `with` block, for any reason, writes what is left.
+    """
+
+    def __init__(
+        self, folder: Path, fingerprint: str, *, seconds: float = 30.0, size: int = 2**25
+    ) -> None:
+        self._folder, self._fingerprint = folder, fingerprint
+        self._seconds, self._size = seconds, size
+        self._samples: dict[int, Sample] = {}
+        self._failures: dict[int, str] = {}
+        self._since = time.monotonic()
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.flush()
+
+    def add(self, index: int, sample: Sample) -> None:
+        """Add a solved sample, whose arrays must not change afterwards."""
+        self._samples[index] = sample
+        size = len(self._samples) * sum(array.nbytes for array in sample.values())
+        if size >= self._size or time.monotonic() - self._since >= self._seconds:
+            self.flush()
+
+    def add_failure(self, index: int, reason: str) -> None:
+        """Record that a sample could not be solved."""
+        self._failures[index] = reason
+        if time.monotonic() - self._since >= self._seconds:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the collected samples, if there are any."""
+        samples, failures = dict(sorted(self._samples.items())), self._failures
+        self._samples, self._failures, self._since = {}, {}, time.monotonic()
+        if not samples and not failures:
+            return
+        name = f"shard-{min([*samples, *failures]):09d}-{secrets.token_hex(4)}.h5"
+        with hdf5.creating(self._folder / name) as file:
+            file.attrs["fingerprint"] = self._fingerprint
+            file.attrs["indices"] = np.array(list(samples), dtype=np.int64)
+            file.attrs["failures"] = json.dumps(failures)
+            checksums = file.create_group("checksums")
+            for key in next(iter(samples.values()), ()):
+                rows = [sample[key] for sample in samples.values()]
+                if rows[0].nbytes < _LARGE_ROW:
+                    file[key] = np.stack(rows)
+                else:
+                    array = file.create_dataset(key, (len(rows), *rows[0].shape), rows[0].dtype)
+                    for place, row in enumerate(rows):
+                        array[place] = row
+                checksums[key] = np.array([checksum(row) for row in rows], dtype=np.uint32)

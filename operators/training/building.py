@@ -1,0 +1,168 @@
+"""From training samples to an untrained operator, and to the tensors that it trains on."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dinokit.data import Basis, Dataset, InputError, active_subspace, kle, pod
+from dinokit.data.support.functions import load_function, names_function
+from dinokit.data.support.progress import Progress, no_progress
+from dinokit.operators.networks.choice import Architecture, NetworkFactory
+from dinokit.operators.networks.geometry import Spaces
+from dinokit.operators.operator import Operator, ReducedOperator
+from dinokit.operators.training.losses import Samples
+from dinokit.operators.training.projection import project
+from dinokit.operators.training.settings import TrainingSettings
+
+_OUTPUTS_WITHOUT_POD = 128
+_INPUT_EXPONENT, _OUTPUT_EXPONENT = 0.25, 0.2
+
+
+def build_operator(
+    data: Dataset,
+    settings: TrainingSettings | None = None,
+    *,
+    network: NetworkFactory | nn.Module | None = None,
+) -> Operator:
+    """Fit bases and scalings to `data`, which must hold training samples only."""
+    s = (settings or TrainingSettings()).resolved(len(data), has_jacobians=data.has_jacobians)
+    choice = choose_network(s, network)
+    some = data.subset(slice(s.basis_samples))
+    inputs, outputs = _input_basis(data, some, s), _output_basis(data, s)
+    samples = project(some, inputs, outputs, jacobians=data.has_jacobians)
+    if s.standardize:
+        outputs, samples = _by_variation(outputs, samples)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(s.seed)
+        operator = Operator(choice, Spaces(data.description, inputs, outputs))
+        _require_fit(operator.reduced, samples.inputs[:2])
+    if s.standardize:
+        _standardize(operator, samples)
+    return operator
+
+
+def choose_network(
+    s: TrainingSettings, network: NetworkFactory | nn.Module | None
+) -> Architecture | NetworkFactory | nn.Module:
+    """Return `network` if there is one, and else what resolved settings name."""
+    if network is not None:
+        return network
+    if s.architecture and names_function(s.architecture):
+        return load_function(s.architecture)[0]
+    sizes = s.model_dump(include={"width", "depth", "modes"})
+    return Architecture(**{"kind": s.architecture, **sizes})
+
+
+def reduce_samples(
+    operator: Operator,
+    data: Dataset,
+    settings: TrainingSettings | None = None,
+    *,
+    scratch: Path | None = None,
+    progress: Progress = no_progress,
+) -> Samples:
+    """Return the samples for `operator.reduced`, with the weights of the recipe's loss."""
+    s = (settings or TrainingSettings()).resolved(len(data), has_jacobians=data.has_jacobians)
+    bases = operator.input_basis, operator.output_basis
+    jacobians = s.jacobian_loss != "none"
+    samples = project(data, *bases, jacobians=jacobians, scratch=scratch, progress=progress)
+    y = samples.outputs
+    size = (y - y.mean(dim=0) if s.standardize else y).square().sum(dim=1).mean()
+    samples = samples._replace(output_weights=(1 / _positive(size)).repeat(len(y)))
+    if samples.jacobians is None:
+        return samples
+    squares = torch.linalg.vector_norm(samples.jacobians, dim=(1, 2)).square()
+    mean = _positive(squares.mean())
+    divisors = squares.clamp(min=1e-3 * mean) if s.standardize else mean.repeat(len(y))
+    return samples._replace(jacobian_weights=(s.jacobian_weight or 1.0) / divisors)
+
+
+def _input_basis(data: Dataset, some: Dataset, s: TrainingSettings) -> Basis:
+    rank = s.input_rank or s.largest_rank or 1
+    if s.input_basis == "active":
+        basis = active_subspace(some, rank, seed=s.seed)
+    else:
+        basis = kle(data, rank, seed=s.seed)
+    return basis if s.input_rank else _cut(basis, s)
+
+
+def _output_basis(data: Dataset, s: TrainingSettings) -> Basis:
+    if (stored := data.header.output_basis) is not None:
+        return stored.truncated(s.output_rank or stored.rank)
+    size = data.outputs.shape[1]
+    if s.output_rank:
+        return pod(data, s.output_rank, seed=s.seed)
+    if size > _OUTPUTS_WITHOUT_POD or data.description.output_mass is not None:
+        return _cut(pod(data, _OUTPUTS_WITHOUT_POD, seed=s.seed), s)
+    mean = data.outputs[:].mean(axis=0) if s.standardize else np.zeros(size)
+    return Basis(np.eye(size), np.eye(size), mean, np.ones(size))
+
+
+def _cut(basis: Basis, s: TrainingSettings) -> Basis:
+    """Keep the fewest directions whose left-out eigenvalues stay below the cutoff."""
+    tails = np.cumsum(basis.eigenvalues[::-1])[::-1]
+    return basis.truncated(max(1, int(np.sum(tails > (s.cutoff or 0.0) ** 2 * tails[0]))))
+
+
+def _by_variation(basis: Basis, samples: Samples) -> tuple[Basis, Samples]:
+    """Turn the output basis to the eigenvectors of E[J J^T], or else of the outputs' covariance."""
+    y, jacobians = samples.outputs, samples.jacobians
+    factors = (y - y.mean(dim=0))[:, :, None] if jacobians is None else jacobians
+    gram = sum(part.double().matmul(part.double().mT).sum(dim=0) for part in factors.split(64))
+    values, vectors = (part.flip(-1) for part in torch.linalg.eigh(gram / len(y)))
+    turn = vectors.float()
+    turned = Samples(samples.inputs, y @ turn, None if jacobians is None else turn.T @ jacobians)
+    encoder, decoder = basis.encoder @ vectors.numpy(), basis.decoder @ vectors.numpy()
+    eigenvalues = values.clamp(min=0).numpy()
+    return replace(basis, encoder=encoder, decoder=decoder, eigenvalues=eigenvalues), turned
+
+
+def _standardize(operator: Operator, samples: Samples) -> None:
+    """Give the network inputs and targets of unit size, with more room for those that matter."""
+    reduced, (z, y, jacobians, *_) = operator.reduced, samples
+    spread, importance = torch.ones(z.shape[1]), operator.get_buffer("input_eigenvalues")
+    if operator.description.prior_mean is None:
+        spread = z.square().mean(dim=0).sqrt()
+        spread = spread.clamp(min=1e-3 * _positive(spread.max()))
+    if jacobians is not None:
+        reduced.linear.copy_(jacobians.mean(dim=0))
+        importance = (torch.linalg.vector_norm(jacobians, dim=(0, 1)) * spread).square()
+    residual = y - z @ reduced.linear.T
+    reduced.offset.copy_(residual.mean(dim=0))
+    size = _positive((residual - reduced.offset).square().mean().sqrt())
+    if operator.architecture is not None and operator.architecture.is_spatial:
+        reduced.input_scale.copy_(1 / spread.square().mean().sqrt())
+        reduced.output_scale.copy_(size)
+    else:
+        variation = operator.get_buffer("output_eigenvalues")
+        reduced.input_scale.copy_(_profile(importance, _INPUT_EXPONENT) / spread)
+        reduced.output_scale.copy_(_profile(variation, _OUTPUT_EXPONENT) * size)
+
+
+def _profile(eigenvalues: Tensor, exponent: float) -> Tensor:
+    powers = (eigenvalues / _positive(eigenvalues.max())).clamp(min=1e-10) ** exponent
+    return powers / powers.square().mean().sqrt()
+
+
+def _positive(size: Tensor) -> Tensor:
+    """Return a size, or 1 for constant data, which has none."""
+    return torch.where(size > 0, size, 1.0)
+
+
+def _require_fit(reduced: ReducedOperator, z: Tensor) -> None:
+    outputs, inputs = reduced.linear.shape
+    try:
+        with torch.no_grad():
+            fits = reduced.network.to("cpu", torch.float32).eval()(z).shape == (len(z), outputs)
+        cause = "its output has another shape"
+    except RuntimeError as error:
+        fits, cause = False, str(error)
+    reduced.network.train()
+    if not fits:
+        raise InputError(
+            f"The network must map (batch, {inputs}) to (batch, {outputs}), but {cause}. Set "
+            "`input_rank` and `output_rank`, or give a function of these two sizes that builds it."
+        )

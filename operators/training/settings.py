@@ -1,0 +1,131 @@
+"""The settings of a training run, and the recipes that fill them in."""
+
+import math
+from typing import Any, Literal, get_args
+
+from pydantic import Field
+
+from dinokit.data.support.functions import names_function
+from dinokit.data.support.settings import Settings, unknown_name
+from dinokit.operators.networks.choice import Kind
+
+Recipe = Literal["default", "fast", "paper"]
+RUNTIME_SETTINGS = {"device", "tensorboard", "checkpoint_seconds", "cuda_graphs"}
+"""These may change when a run is resumed."""
+
+
+class TrainingSettings(Settings):
+    """Everything that steers a run. A value left at None is chosen by the recipe or the data."""
+
+    recipe: Recipe = "default"
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+    test_samples: int | None = Field(default=None, ge=0)
+    """Hold out the samples with an index below this. None holds out every tenth index."""
+    train_samples: int | None = Field(default=None, ge=2)
+    """Use only the first so many of the others."""
+    validation_samples: int | None = Field(default=None, ge=0)
+    """So many of the training samples give the learning curves, and no gradients."""
+
+    input_basis: Literal["active", "kle"] | None = None
+    input_rank: int | None = Field(default=None, ge=1)
+    output_rank: int | None = Field(default=None, ge=1)
+    cutoff: float | None = Field(default=None, ge=0, lt=1)
+    """The relative error that a basis may leave, where no rank is given."""
+    largest_rank: int | None = Field(default=None, ge=1)
+    basis_samples: int | None = Field(default=None, ge=2)
+
+    architecture: str | None = None
+    """residual, mlp, deeponet, fno, or FILE.py:FUNCTION for a network of the user's."""
+    width: int | None = Field(default=None, ge=1)
+    depth: int | None = Field(default=None, ge=1)
+    modes: int = Field(default=8, ge=1)
+    standardize: bool | None = None
+    """Centre and scale by the spectra, start from the mean Jacobian, and weigh Jacobian errors
+    relative to each sample."""
+
+    jacobian_loss: Literal["sketched", "whole", "none"] | None = None
+    directions: int | None = Field(default=None, ge=1)
+    jacobian_weight: float | None = Field(default=None, gt=0)
+
+    optimizer: str | None = None
+    lr: float | None = Field(default=None, gt=0)
+    weight_decay: float | None = Field(default=None, ge=0)
+    optimizer_options: dict[str, Any] = Field(default_factory=dict)
+    schedule: Literal["warmup-decay", "step"] | None = None
+    epochs: int | None = Field(default=None, ge=1)
+    batch_size: int | None = Field(default=None, ge=1)
+    batch_growth: Literal["fixed", "norm-test", "geometric"] = "fixed"
+    precision: Literal["auto", "bfloat16", "float32"] | None = None
+
+    device: str | None = None
+    cuda_graphs: bool = True
+    tensorboard: bool = False
+    checkpoint_seconds: float = Field(default=60.0, ge=0)
+
+    def resolved(self, samples: int, *, has_jacobians: bool) -> "TrainingSettings":
+        """Fill in what the recipe chooses for so many training samples."""
+        chosen = dict(_RECIPES[self.recipe])
+        kind = self.architecture or chosen["architecture"]
+        if kind not in get_args(Kind) and not names_function(kind):
+            raise unknown_name("architecture", kind, get_args(Kind))
+        if not has_jacobians:
+            chosen["jacobian_loss"] = "none"
+        chosen["input_basis"] = "active" if has_jacobians else "kle"
+        if self.recipe != "paper":
+            chosen["validation_samples"] = min(64, samples // 20)
+            validation = self.validation_samples
+            used = max(
+                1, samples - (chosen["validation_samples"] if validation is None else validation)
+            )
+            # Small sets get a narrower network, and more epochs of smaller, nearly equal batches.
+            share = samples / _REFERENCE_SAMPLES
+            chosen["width"] = 32 * min(12, max(2, round(chosen["width"] * share**0.2 / 32)))
+            chosen["epochs"] = max(1, round(chosen["epochs"] / share**0.35))
+            batch = min(256.0, chosen["batch_size"] * math.sqrt(share))
+            chosen["batch_size"] = math.ceil(used / math.ceil(used / batch))
+        if kind == "fno":
+            chosen |= {"width": 16, "depth": 3}
+        return self.replace(**{k: v for k, v in chosen.items() if getattr(self, k) is None})
+
+
+_REFERENCE_SAMPLES = 4500
+_TUNED: dict[str, Any] = {
+    "architecture": "residual",
+    "standardize": True,
+    "jacobian_loss": "sketched",
+    "directions": 4,
+    "jacobian_weight": 10.0,
+    "optimizer": "soap",
+    "schedule": "warmup-decay",
+    "batch_size": 128,
+    "precision": "auto",
+}
+_RECIPES: dict[str, dict[str, Any]] = {
+    "default": _TUNED
+    | {"cutoff": 0.001, "largest_rank": 320, "basis_samples": 800}
+    | {"width": 224, "depth": 6, "epochs": 130},
+    "fast": _TUNED
+    | {"cutoff": 0.005, "largest_rank": 200, "basis_samples": 300}
+    | {"width": 128, "depth": 4, "epochs": 20},
+    "paper": {
+        "validation_samples": 0,
+        "input_rank": 200,
+        "cutoff": 0.002,
+        "largest_rank": 200,
+        "basis_samples": 800,
+        "architecture": "mlp",
+        "width": 400,
+        "depth": 5,
+        "standardize": False,
+        "jacobian_loss": "whole",
+        "directions": 8,
+        "jacobian_weight": 1.0,
+        "optimizer": "adam",
+        "weight_decay": 0.0,
+        "schedule": "step",
+        "epochs": 100,
+        "batch_size": 32,
+        "precision": "float32",
+    },
+}

@@ -1,0 +1,51 @@
+"""Which samples train an operator, and which it has never seen."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from dinokit.data import Dataset, InputError
+from dinokit.operators.training.settings import TrainingSettings
+
+_SIGNATURE_SIZE = 4
+
+
+class Split(NamedTuple):
+    """The parts of a dataset."""
+
+    training: Dataset
+    test: Dataset
+
+
+def split_dataset(data: Dataset, settings: TrainingSettings | None = None) -> Split:
+    """Split by sample index, so that failures and later growth move no sample to the other side."""
+    s = settings or TrainingSettings()
+    is_test = data.indices % 10 == 9 if s.test_samples is None else data.indices < s.test_samples
+    if s.test_samples and not is_test.any():
+        raise InputError(
+            f"test_samples = {s.test_samples} holds out the indices below that, and {data.path} "
+            "has none. Leave it out to hold out every tenth sample."
+        )
+    rest, needed = data.subset(~is_test), s.train_samples or 2
+    if len(rest) < needed:
+        raise InputError(
+            f"{data.path} has {len(data)} samples, of which {is_test.sum()} are held out. Training "
+            f"needs {needed} besides: make more samples, or lower test_samples or train_samples."
+        )
+    return Split(rest.subset(slice(s.train_samples)), data.subset(is_test))
+
+
+def signatures(data: Dataset) -> np.ndarray:
+    """Return a few fixed sums over each parameter. Unlike a hash, they outlast rounding."""
+    nodes = np.arange(1.0, data.parameters.shape[1] + 1)
+    weights = np.cos(np.outer(nodes**1.5, np.sqrt(np.arange(2, 2 + _SIGNATURE_SIZE))))
+    return np.concatenate([block @ weights for block in data.parameters.blocks()])
+
+
+def unseen(data: Dataset, seen: np.ndarray) -> Dataset:
+    """Return the samples whose parameter is not among those with the signatures `seen`."""
+    if len(seen) == 0 or len(data) == 0:
+        return data
+    distances = scipy.spatial.KDTree(seen).query(signatures(data))[0]
+    return data.subset(distances > 1e-6 * np.abs(seen).max(axis=0).sum())

@@ -1,0 +1,1 @@
+"""Problems that are stated as weak forms and solved with FEniCSx."""

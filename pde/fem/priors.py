@@ -1,0 +1,142 @@
+"""Gaussian random fields."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from dinokit.data import InputError
+from dinokit.data.selected_inverse import covariance_diagonal
+from dinokit.pde.fem.assembly import assemble_matrix, assemble_vector
+from dinokit.pde.fem.spaces import as_function, size_of
+from dinokit.pde.linear.choice import choose_solver
+
+
+class BiLaplacianPrior:
+    """N(mean, K^-1 M K^-1), with M the mass matrix and K the matrix of
+
+        gamma (Theta grad a, grad b) + delta (a, b) + sqrt(gamma delta) / 1.42 (a, b)_boundary.
+
+    Give `gamma` and `delta`, or the `variance` and `correlation_length` that the field has away
+    from the boundary. The last term, the Robin term, keeps the variance from doubling there.
+    `anisotropy` is Theta. `mean` is a number, nodal values or a function of points. The components
+    of a vector field are independent. `petsc` chooses a solver for K, as in `SolverSettings`.
+    """
+
+    def __init__(
+        self,
+        space: fem.FunctionSpace,
+        *,
+        gamma: float | None = None,
+        delta: float | None = None,
+        variance: float | None = None,
+        correlation_length: float | None = None,
+        anisotropy: ArrayLike | None = None,
+        mean: Any = 0.0,
+        robin: bool = True,
+        petsc: str = "",
+    ) -> None:
+        self.space, self._petsc, mesh = space, petsc, space.mesh
+        self._size = size_of(space)
+        if space.ufl_element().is_mixed or space.ufl_element().sobolev_space.name != "H1":
+            raise InputError("The bi-Laplacian prior needs a continuous space, such as ('P', 1).")
+        theta = _anisotropy(anisotropy, mesh.geometry.dim)
+        self.gamma, self.delta = _coefficients(
+            gamma, delta, variance, correlation_length, theta, mesh.topology.dim
+        )
+        self.mean = as_function(space, mean).x.array.copy()
+
+        a, b = ufl.TrialFunction(space), ufl.TestFunction(space)
+        degree = 2 * space.ufl_element().embedded_superdegree
+        self._dx = ufl.dx(degree=degree)
+        diffusion = fem.Constant(mesh, self.gamma * theta)
+        reaction = fem.Constant(mesh, self.delta)
+        leakage = fem.Constant(mesh, robin * math.sqrt(self.gamma * self.delta) / 1.42)
+        self.mass = assemble_matrix(ufl.inner(a, b) * self._dx)
+        self.stiffness = assemble_matrix(
+            (ufl.inner(ufl.dot(ufl.grad(a), diffusion), ufl.grad(b)) + reaction * ufl.inner(a, b))
+            * self._dx
+            + leakage * ufl.inner(a, b) * ufl.ds
+        )
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw one field, as nodal values (dM,)."""
+        order, factor = self._solver
+        field = self.mean.copy()
+        field[order] += factor.solve(
+            self._mass_root @ rng.standard_normal(self._mass_root.shape[1])
+        )
+        return field
+
+    def variance(self) -> np.ndarray:
+        """Return the exact variance at each node."""
+        return covariance_diagonal(self.stiffness, self.mass)
+
+    @cached_property
+    def _solver(self) -> Any:
+        solver = choose_solver(self.stiffness, np.arange(self._size), self._petsc)
+        return solver.order, solver.factor(self.stiffness.data)
+
+    @cached_property
+    def _mass_root(self) -> sparse.csr_array:
+        """A sparse R with R R^T = M: each basis function at each quadrature point, weighted."""
+        mesh, shape = self.space.mesh, self.space.ufl_element().reference_value_shape
+        degree = self._dx.metadata()["quadrature_degree"]
+        element = basix.ufl.quadrature_element(mesh.basix_cell(), value_shape=shape, degree=degree)
+        points = fem.functionspace(mesh, element)
+        one = as_function(points, 1.0)
+        weights = assemble_vector(ufl.inner(one, ufl.TestFunction(points)) * self._dx)
+        if (weights <= 0).any():
+            raise InputError(
+                f"The quadrature of degree {degree} on this mesh has weights that are not "
+                "positive. Check the mesh for flat cells, or use a space of another degree."
+            )
+        values = ufl.inner(ufl.TrialFunction(points), ufl.TestFunction(self.space)) * self._dx
+        root = assemble_matrix(values) @ sparse.diags_array(weights**-0.5)
+        return sparse.csr_array(root)[self._solver[0]]
+
+
+def _anisotropy(anisotropy: ArrayLike | None, dimension: int) -> np.ndarray:
+    theta = np.eye(dimension) if anisotropy is None else np.array(anisotropy, dtype=np.float64)
+    if (
+        theta.shape != (dimension, dimension)
+        or not np.allclose(theta, theta.T, rtol=1e-12, atol=0)
+        or np.linalg.eigvalsh(theta)[0] <= 0
+    ):
+        raise InputError(
+            f"The anisotropy {theta.tolist()} must be a symmetric positive definite "
+            f"{dimension} x {dimension} matrix."
+        )
+    return theta
+
+
+def _coefficients(
+    gamma: float | None,
+    delta: float | None,
+    variance: float | None,
+    length: float | None,
+    theta: np.ndarray,
+    dimension: int,
+) -> tuple[float, float]:
+    """Return gamma and delta. The field is a Matern field of smoothness 2 - dimension / 2."""
+    given = {"gamma": gamma, "delta": delta, "variance": variance, "correlation_length": length}
+    for name, value in given.items():
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"The prior's {name} is {value}. It must be positive.")
+    if gamma and delta and not (variance or length):
+        return float(gamma), float(delta)
+    if not (variance and length) or gamma or delta:
+        raise InputError("Give the prior gamma and delta, or variance and correlation_length.")
+    smoothness = 2 - dimension / 2
+    kappa = math.sqrt(8 * smoothness) / length
+    # On a surface in space, Theta's mean stretch stands for that within the surface.
+    stretch = math.sqrt(np.linalg.det(theta)) ** (dimension / len(theta))
+    volume = (4 * math.pi) ** (dimension / 2) * stretch
+    gamma = math.sqrt(math.gamma(smoothness) / (volume * variance)) / kappa**smoothness
+    return gamma, gamma * kappa**2

@@ -1,0 +1,16 @@
+"""How a `Problem` solves its equations."""
+
+from pydantic import Field
+
+from dinokit.data.support.settings import Settings
+
+
+class SolverSettings(Settings):
+    """The settings of Newton's method and of its linear solver."""
+
+    tolerance: float = Field(default=1e-10, gt=0, lt=1)
+    """Stop when the estimated error is this small, relative to the state."""
+    max_steps: int = Field(default=100, ge=1)
+    """Counts every update of the state, with a new factorization or without."""
+    petsc: str = ""
+    """PETSc options, such as "-ksp_type cg -pc_type gamg". Empty chooses a direct solver."""

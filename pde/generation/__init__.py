@@ -1,0 +1,1 @@
+"""Filling a dataset with samples, on any number of MPI ranks."""
