@@ -5,6 +5,7 @@ import hashlib
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from scipy import sparse
 _FLAGS = ["-O3", "-g0", "-march=native", "-ffast-math"]
 
 
-def compile_form(form: ufl.Form) -> Any:
+def compile_form(form: ufl.Form, entity_maps: Sequence[Any] = ()) -> Any:
     """Compile a form, through a cache that needs no locks.
 
     FFCx marks a form as being compiled with a file that a killed job leaves behind, after which
@@ -33,7 +34,8 @@ def compile_form(form: ufl.Form) -> Any:
     cache = Path(dolfinx.jit.get_options()["cache_dir"]) / "dinokit"
 
     def compile_in(folder: Path) -> Any:
-        return fem.form(form, jit_options={"cache_dir": folder, "cffi_extra_compile_args": _FLAGS})
+        options = {"cache_dir": folder, "cffi_extra_compile_args": _FLAGS}
+        return fem.form(form, jit_options=options, entity_maps=list(entity_maps))
 
     if (cache / key).is_dir():
         return compile_in(cache / key)
@@ -48,11 +50,25 @@ def compile_form(form: ufl.Form) -> Any:
     return compiled
 
 
+class VectorAssembler:
+    """Assembles one linear form again and again, with its coefficients' current values."""
+
+    def __init__(self, form: ufl.Form, entity_maps: Sequence[Any] = ()) -> None:
+        self._form = compile_form(form, entity_maps)
+        dofmap = self._form.function_spaces[0].dofmaps[0]
+        self._size = dofmap.index_map.size_local * dofmap.index_map_bs
+
+    def assemble(self) -> np.ndarray:
+        """Return the vector, as a new array."""
+        fem.assemble_vector(vector := np.zeros(self._size), self._form)
+        return vector
+
+
 class MatrixAssembler:
     """Assembles one bilinear form into the same pattern, with its coefficients' current values."""
 
-    def __init__(self, form: ufl.Form) -> None:
-        self._form = compile_form(form)
+    def __init__(self, form: ufl.Form, entity_maps: Sequence[Any] = ()) -> None:
+        self._form = compile_form(form, entity_maps)
         rows, columns = (space.dofmaps[0] for space in self._form.function_spaces)
         shape = tuple(d.index_map.size_local * d.index_map_bs for d in (rows, columns))
         # FEniCSx's own matrix is the faster, but takes only equal block sizes.
@@ -80,9 +96,9 @@ class MatrixAssembler:
         return self.matrix.data
 
 
-def assemble_matrix(form: ufl.Form) -> sparse.csr_array:
+def assemble_matrix(form: ufl.Form, entity_maps: Sequence[Any] = ()) -> sparse.csr_array:
     """Assemble a bilinear form once."""
-    assembler = MatrixAssembler(form)
+    assembler = MatrixAssembler(form, entity_maps)
     assembler.assemble()
     return assembler.matrix.copy()
 
@@ -92,6 +108,6 @@ def mass_matrix(space: fem.FunctionSpace) -> sparse.csr_array:
     return assemble_matrix(ufl.inner(ufl.TrialFunction(space), ufl.TestFunction(space)) * ufl.dx)
 
 
-def assemble_vector(form: ufl.Form) -> np.ndarray:
+def assemble_vector(form: ufl.Form, entity_maps: Sequence[Any] = ()) -> np.ndarray:
     """Assemble a linear form once."""
-    return fem.assemble_vector(compile_form(form)).array.copy()
+    return VectorAssembler(form, entity_maps).assemble()
