@@ -53,7 +53,7 @@ env-hippylib: .envs/hippylib/.installed
 
 # Only inference needs torch there, and conda-forge has no recent one beside legacy FEniCS.
 .envs/hippylib/.torch: .envs/hippylib/.installed
-	"$(@D)/bin/python" -m pip install --quiet torch==2.13.0
+	"$(@D)/bin/python" -m pip install --quiet torch
 	touch $@
 
 .envs/%/.installed: .envs/%/.created pyproject.toml

@@ -4,7 +4,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.11
+  - python=3.14
   - fenics-dolfin=2019.1.0
   - mpich
   - mpi4py

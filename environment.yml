@@ -3,7 +3,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.12
+  - python=3.14 # FEniCSx and mpi4py have no conda-forge build for 3.15 yet
   # Generation
   - fenics-dolfinx=0.11
   - petsc4py
@@ -15,11 +15,12 @@ dependencies:
   # Datasets and training
   - h5py
   - scipy
-  - pytorch>=2.11
   - safetensors
   # Inference
   - arviz-stats
   - meshio
+  - openpyxl
+  - filelock
   # The command
   - typer
   - rich
@@ -28,15 +29,8 @@ dependencies:
   - threadpoolctl
   # Examples, benchmarks and tests
   - python-gmsh
-  - vtk-base
   - scikit-learn
-  - torchvision
   - pillow
-  - tokenizers
-  - filelock
-  - lightning
-  - transformers
-  - accelerate
   - pytest
   - pytest-xdist
   - hypothesis
@@ -50,10 +44,18 @@ dependencies:
   - setuptools
   - pip
   - pip:
+      # PyTorch's own builds are the recent ones for this Python. What needs it follows it here.
+      - torch
+      - torchvision
+      - lightning
+      - transformers
+      - accelerate
+      - tokenizers
       - momo-opt
       - pytorch-optimizer
-      # conda-forge's builds of these need another protobuf than PyTorch does.
       - onnx
       - onnxruntime
       - onnxscript
       - tensorboard
+      - umbridge
+      - vtk

@@ -58,7 +58,7 @@ def main() -> None:
         _fail(str(error), status=143 if isinstance(error, known.StoppedError) else 1)
 
 
-def application() -> "typer.Typer":
+def application() -> typer.Typer:
     """Return the command with all its subcommands."""
     import typer
 

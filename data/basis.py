@@ -31,7 +31,7 @@ class Basis:
         """Return the vectors (..., size) with the given coordinates (..., rank)."""
         return self.mean + coordinates @ self.decoder.T
 
-    def truncated(self, rank: int) -> "Basis":
+    def truncated(self, rank: int) -> Basis:
         """Return the basis of the first `rank` directions."""
         encoder, decoder = self.encoder[:, :rank].copy(), self.decoder[:, :rank].copy()
         return Basis(encoder, decoder, self.mean, self.eigenvalues[:rank])

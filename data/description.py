@@ -1,7 +1,5 @@
 """What a model tells about its spaces, so that nothing after generation needs the model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any

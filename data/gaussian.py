@@ -1,7 +1,5 @@
 """Gaussian priors as linear maps of white noise, built from what a model file holds."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """The diagonal of K^-1 W K^-1, without a solve for each entry."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import numpy as np

@@ -123,5 +123,5 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         entry = json.loads(file.read_bytes())
         return {"result": dict(entry["result"]), "seconds": float(entry["seconds"])}
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(f"{file} is damaged. Delete it, and run the command again.") from None

@@ -68,7 +68,7 @@ class TorchModel(nn.Module):
         rows = _Apply.apply(wide[..., None, :], identity, solutions, adjoint).to(dtype)
         return q.to(dtype), rows if adjoint else rows.mT
 
-    def _prepare(self, m: Tensor | np.ndarray) -> tuple[Tensor, "_Solutions", torch.dtype]:
+    def _prepare(self, m: Tensor | np.ndarray) -> tuple[Tensor, _Solutions, torch.dtype]:
         m = m if isinstance(m, Tensor) else torch.tensor(m)
         if m.ndim == 0 or m.numel() == 0:
             raise InputError(

@@ -46,14 +46,21 @@ class Block:
         """Each kind of state, in the order of `Arrays`."""
         self._holders = [state for _ in kinds for state in states]
         self._kinds = [kind for kind in kinds for _ in states]
-        self._views = list(map(dict.get, self._holders, self._kinds))
+        self._views = list(map(dict.get, self._holders, self._kinds, strict=False))
 
     def is_current(self, state: Mapping[Tensor, State]) -> bool:
         """Return whether nobody has moved the parameters or replaced their state."""
         return (
             _describe(self.params[0]) == self._description
-            and all(map(is_, map(state.get, self.params), self.states))
-            and all(map(is_, map(dict.get, self._holders, self._kinds), self._views))
+            and all(map(is_, map(state.get, self.params), self.states, strict=False))
+            and all(
+                map(
+                    is_,
+                    map(dict.get, self._holders, self._kinds, strict=False),
+                    self._views,
+                    strict=False,
+                )
+            )
         )
 
     def gather(self, diagonals: Mapping[Tensor, Tensor] | None) -> Arrays:

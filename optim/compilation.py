@@ -136,7 +136,7 @@ def _has_vectorising_compiler() -> bool:
 
     try:
         found = bool(pick_vec_isa())
-    except (RuntimeError, OSError):
+    except RuntimeError, OSError:
         found = False
     if not found:
         logger.warning(

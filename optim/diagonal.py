@@ -92,7 +92,7 @@ class DiagonalOptimizer(LossOptimizer):
         diagonals = self._diagonals(active)
         try:
             self._step(loss, self._arrange(active), diagonals)
-        except (FloatingPointError, ValueError):
+        except FloatingPointError, ValueError:
             for param in stateless:
                 self.state.pop(param, None)
             self._layout = None

@@ -19,7 +19,7 @@ class GradientMark(NamedTuple):
     version: int
 
     @classmethod
-    def of(cls, params: Iterable[Tensor]) -> "GradientMark | None":
+    def of(cls, params: Iterable[Tensor]) -> GradientMark | None:
         for param in params:
             if param.grad is not None and param.requires_grad:
                 return cls(param, weakref.ref(param.grad), param.grad._version)

@@ -35,7 +35,7 @@ def generate(
 
 def make_dataset(
     problem: str, out: Path, settings: dict[str, Any], *, reserved: Collection[str] = ()
-) -> "Dataset":
+) -> Dataset:
     """Do the work of `generate`. `reserved` names the settings that the caller has besides."""
     from dinokit.data.store.header import HEADER_NAME
     from dinokit.data.support.files import require_own_folder

@@ -59,7 +59,7 @@ def run(
     on_first_rank(comm, lambda: _train_and_report(data, out, training, compare))
 
 
-def _train_and_report(data: "Dataset", out: Path, settings: dict[str, Any], compare: bool) -> None:
+def _train_and_report(data: Dataset, out: Path, settings: dict[str, Any], compare: bool) -> None:
     from dinokit.cli.output.training_plots import plot_training
 
     first = make_operator(data, out / "model", settings)

@@ -51,8 +51,8 @@ def train(
 
 
 def make_operator(
-    data: "Dataset", out: Path, settings: dict[str, Any], label: str = ""
-) -> "TrainingResult":
+    data: Dataset, out: Path, settings: dict[str, Any], label: str = ""
+) -> TrainingResult:
     """Train, and keep the test errors beside the model. `label` is added to the progress lines."""
     from dinokit import operators
     from dinokit.data.support.files import write_atomically
@@ -87,7 +87,7 @@ def evaluate(
     show_evaluation(found, as_json=as_json)
 
 
-def show_evaluation(found: "Evaluation", *, as_json: bool = False) -> None:
+def show_evaluation(found: Evaluation, *, as_json: bool = False) -> None:
     """Print the errors and the worst samples."""
     summary = found.summary()
     if as_json:

@@ -24,7 +24,7 @@ def say(text: str = "") -> None:
 
 
 @contextlib.contextmanager
-def progress_display() -> Iterator["Progress"]:
+def progress_display() -> Iterator[Progress]:
     """Show progress on standard error: bars on a terminal, and plain lines in a log."""
     if not is_first_process():
         yield lambda stage, done, total: None
@@ -100,7 +100,7 @@ def show_rows(rows: Sequence[Mapping[str, Any]]) -> None:
         lines = [columns, *([_text(value) for value in row.values()] for row in run)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         for line in lines:
-            say("  ".join(map(str.ljust, line, widths)).rstrip())
+            say("  ".join(map(str.ljust, line, widths, strict=False)).rstrip())
         say()
 
 

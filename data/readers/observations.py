@@ -163,7 +163,7 @@ def _row_order(
 def _vector(values: ArrayLike, what: str) -> np.ndarray:
     try:
         array = np.asarray(np.ma.filled(np.ma.asarray(values).astype(np.float64), np.nan))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"The {what} must be numbers, not {values!r:.60}.") from None
     if array.size == 0 or array.squeeze().ndim > 1:
         raise InputError(f"The {what} have the shape {array.shape}. Give one row or one column.")

@@ -112,7 +112,7 @@ class Dataset:
         }
         return digest(self.header.fingerprint, sums)[:16]
 
-    def subset(self, rows: Any) -> "Dataset":
+    def subset(self, rows: Any) -> Dataset:
         """Return the rows that a slice, a mask or a list of positions picks, without reading."""
         return replace(
             self,
@@ -121,7 +121,7 @@ class Dataset:
             _row_in_shard=self._row_in_shard[rows],
         )
 
-    def batches(self, size: int = BLOCK_BYTES) -> Iterator["Dataset"]:
+    def batches(self, size: int = BLOCK_BYTES) -> Iterator[Dataset]:
         """Cut the rows into subsets that take about `size` bytes when read with `jacobian_rows`."""
         arrays = [self.parameters, self.outputs]
         arrays += [self.jacobian_rows] if self.has_jacobians else []

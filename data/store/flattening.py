@@ -3,12 +3,10 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy
-
-T = TypeVar("T")
 
 
 class _StoredMatrix(NamedTuple):
@@ -36,7 +34,7 @@ def flatten(prefix: str, record: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def unflatten(
+def unflatten[T](
     prefix: str, kind: type[T], arrays: Mapping[str, np.ndarray], *, matrices: bool = True
 ) -> T:
     """Undo `flatten`. Without `matrices`, each stays in parts, which saves loading scipy.sparse."""

@@ -110,7 +110,7 @@ class ShardWriter:
         self._failures: dict[int, str] = {}
         self._since = time.monotonic()
 
-    def __enter__(self) -> "ShardWriter":
+    def __enter__(self) -> ShardWriter:
         return self
 
     def __exit__(self, *_: object) -> None:

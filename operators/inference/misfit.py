@@ -122,7 +122,7 @@ class SurrogateMisfit:
         self.rounding = 8 * torch.finfo(self._dtype).eps * signal
         self._set(offset, surrogate.outputs.decoder / noise[:, None])
 
-    def corrected(self, offset: np.ndarray, linear: np.ndarray | None = None) -> "SurrogateMisfit":
+    def corrected(self, offset: np.ndarray, linear: np.ndarray | None = None) -> SurrogateMisfit:
         """Return the misfit of r + offset + linear x. A linear term may be added only once."""
         other = copy.copy(self)
         matrix = self._matrix if linear is None else np.hstack([self._matrix, linear])

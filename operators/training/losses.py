@@ -20,15 +20,15 @@ class Samples(NamedTuple):
     """(samples,). None is 1."""
     jacobian_weights: Tensor | None = None
 
-    def take(self, rows: Tensor) -> "Samples":
+    def take(self, rows: Tensor) -> Samples:
         """Return the samples at some positions."""
         return self.map(lambda tensor: tensor.index_select(0, rows))
 
-    def to(self, device: torch.device | str) -> "Samples":
+    def to(self, device: torch.device | str) -> Samples:
         """Return the samples on another device."""
         return self.map(lambda tensor: tensor.to(device))
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Samples":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Samples:
         """Apply a function to each tensor."""
         return Samples._make(None if tensor is None else change(tensor) for tensor in self)
 

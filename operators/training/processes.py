@@ -94,5 +94,5 @@ def _start_group(backend: str) -> None:
 
 
 @functools.cache
-def _launcher_store() -> tuple["dist.Store", int, int]:
+def _launcher_store() -> tuple[dist.Store, int, int]:
     return next(dist.rendezvous("env://", timeout=_PATIENCE))

@@ -63,7 +63,7 @@ class TrainingSettings(Settings):
     tensorboard: bool = False
     checkpoint_seconds: float = Field(default=60.0, ge=0)
 
-    def resolved(self, samples: int, *, has_jacobians: bool) -> "TrainingSettings":
+    def resolved(self, samples: int, *, has_jacobians: bool) -> TrainingSettings:
         """Fill in what the recipe chooses for so many training samples."""
         chosen = dict(_RECIPES[self.recipe])
         kind = self.architecture or chosen["architecture"]

@@ -24,7 +24,7 @@ class Family(NamedTuple):
     second: Elementwise
 
     @classmethod
-    def of(cls, loss: Elementwise) -> "Family":
+    def of(cls, loss: Elementwise) -> Family:
         def derivative(function: Elementwise) -> Elementwise:
             return torch.func.grad(lambda z, y: function(z, y).sum())
 

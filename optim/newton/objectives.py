@@ -41,7 +41,7 @@ class Point:
         self.gradient = counts @ means / samples
         return float(counts @ (means - self.gradient).square().sum(1)) / max(len(parts) - 1, 1)
 
-    def along(self, direction: Tensor) -> Callable[[float], "Point"]:
+    def along(self, direction: Tensor) -> Callable[[float], Point]:
         return lambda length: Point(self.objective, self.x + length * direction)
 
 

@@ -45,7 +45,7 @@ class HippylibModel:
         """The node of each entry of m, (dM, dimension)."""
         return self._nodes(PARAMETER)
 
-    def linearize(self, m: np.ndarray) -> "_Linearization":
+    def linearize(self, m: np.ndarray) -> _Linearization:
         """Solve at the nodal values `m`, or raise `SolveError`."""
         problem = self._problem
         parameter = self._vector(PARAMETER, parameter_vector(m, len(self.prior.mean)))
@@ -88,7 +88,7 @@ class HippylibModel:
             prior_weight=weight,
         )
 
-    def derivative(self, at: "_Linearization", block: np.ndarray, *, adjoint: bool) -> np.ndarray:
+    def derivative(self, at: _Linearization, block: np.ndarray, *, adjoint: bool) -> np.ndarray:
         """Return J @ block or J.T @ block, moving hIPPYlib's one linearization point if need be."""
         problem = self._problem
         if self._current is not at:

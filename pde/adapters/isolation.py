@@ -45,7 +45,7 @@ class IsolatedModel:
         """Return what the model tells about its spaces."""
         return self._description
 
-    def linearize(self, m: np.ndarray) -> "_Linearization":
+    def linearize(self, m: np.ndarray) -> _Linearization:
         """Solve at `m`, or raise `SolveError`."""
         at_m = _Linearization(self, *self.ask(_MODEL, "linearize", m))
         weakref.finalize(at_m, self._dropped.append, at_m.key)
@@ -60,7 +60,7 @@ class IsolatedModel:
     def _answer(self) -> Any:
         try:
             answer = self._pipe.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise DinokitError(
                 f"The model's process ended with the status {self._child.wait()}. Run the model on "
                 "one rank to see why."
@@ -132,7 +132,7 @@ def _serve(pipe: Connection) -> None:
     while True:
         try:
             request = pipe.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             return
         try:
             answer = server.answer(request)

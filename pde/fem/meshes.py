@@ -33,7 +33,7 @@ def read_mesh(path: str | os.PathLike[str]) -> TaggedMesh:
         raise InputError(f"{path} is not a mesh file. Give an existing .msh or .xdmf file.")
     try:
         return reader(path)
-    except (ImportError, InputError):
+    except ImportError, InputError:
         raise
     except Exception as error:  # Gmsh raises plain exceptions.
         raise InputError(

@@ -84,7 +84,7 @@ class Sensors:
         else:
             try:
                 points, source = np.array(given, dtype=np.float64), ""
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise InputError("The sensors must be equally long rows of numbers.") from None
         if points.ndim == 2 and dimension < points.shape[1] == 3 and not source:
             points = points if points[:, dimension:].any() else points[:, :dimension]

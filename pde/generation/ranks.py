@@ -5,14 +5,13 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from dinokit.data import DinokitError, InputError
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _LAUNCHER_SIZES = (
     "OMPI_COMM_WORLD_SIZE",
@@ -45,7 +44,7 @@ def wait_for_all(comm: Any, meanwhile: Callable[[], None] = lambda: None) -> Non
         time.sleep(pause := min(2 * pause, 0.02))
 
 
-def together(
+def together[T](
     comm: Any,
     work: Callable[[], T],
     *,
@@ -82,7 +81,7 @@ def together(
     return result
 
 
-def on_first_rank(comm: Any, work: Callable[[], T]) -> T:
+def on_first_rank[T](comm: Any, work: Callable[[], T]) -> T:
     """Call `work` on rank 0, and give every rank its result or its error. Collective."""
     return comm.bcast(together(comm, lambda: work() if comm.rank == 0 else None))
 

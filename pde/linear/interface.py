@@ -1,12 +1,12 @@
 """What every linear solver offers."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 from scipy import sparse
 
-Block: TypeAlias = np.ndarray | sparse.csr_array
+type Block = np.ndarray | sparse.csr_array
 COLUMNS_AT_ONCE = 64
 
 

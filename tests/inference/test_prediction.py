@@ -12,8 +12,7 @@ from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 
 from dinokit.data import Description
 from dinokit.data.store.paraview import FieldWriter
-from dinokit.operators import load_operator, predict, train
-from dinokit.operators.inference import novelty
+from dinokit.operators import load_operator, novelty, predict, train
 from dinokit.pde.fem.spaces import dof_coordinates, mesh_arrays
 from toy import Toy
 

@@ -18,10 +18,10 @@ from dinokit.operators import (
     build_operator,
     evaluate,
     load_operator,
-    reducing,
     split_dataset,
     train,
 )
+from dinokit.operators.training import projection
 from dinokit.operators.training.optimizers import optimizer_names, rate_factor
 from launch import ROOT
 
@@ -134,7 +134,7 @@ def test_the_seed_decides_everything_and_the_callers_stream_is_kept(toy_data):
 
 def test_samples_on_disk_train_as_those_in_memory(toy_data, monkeypatch):
     expected = train(toy_data, **SMALL).operator
-    monkeypatch.setattr(reducing, "_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(projection, "_BYTES_IN_MEMORY", 0)
     assert_same_weights(train(toy_data, **SMALL).operator, expected)
 
 

@@ -21,7 +21,7 @@ class State(NamedTuple):
     misfit: Tensor
     gradient: Tensor
 
-    def unless(self, keep: Tensor, other: "State") -> "State":
+    def unless(self, keep: Tensor, other: State) -> State:
         """Return `other` for the chains that `keep` marks, and this state for the rest."""
         pairs = zip(other, self, strict=True)
         return State(*(torch.where(keep.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs))
