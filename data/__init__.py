@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from dinokit.data.basis import Basis
 from dinokit.data.description import Description
+from dinokit.data.noise import Noise
 from dinokit.data.store.dataset import Dataset, open_dataset
 from dinokit.data.support.errors import DatasetError, DinokitError, InputError
 from dinokit.data.support.exports import lazy_names
@@ -20,6 +21,7 @@ __all__ = [
     "DinokitError",
     "ImportSettings",
     "InputError",
+    "Noise",
     "active_subspace",
     "import_dataset",
     "kle",

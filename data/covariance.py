@@ -1,0 +1,57 @@
+"""The mean and the covariance of new samples, estimated from few."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+_FOLDS = 8
+
+
+class Scatter(NamedTuple):
+    """N(mean, factor factor^T + diag(unexplained))."""
+
+    mean: np.ndarray
+    factor: np.ndarray
+    """(entries, directions)."""
+    unexplained: np.ndarray
+    """The variance of each entry that lies outside the span of the samples."""
+
+
+def fit_scatter(rows: np.ndarray) -> Scatter:
+    """Estimate the distribution of two or more rows (samples, entries), in any units.
+
+    The sample covariance is too wide in its first directions, too narrow in its last, and zero
+    outside their span. Here the variance along the k-th principal direction is instead measured on
+    rows that had no part in finding it, by cross-validation, and so is the variance that no
+    direction explains. Each entry keeps its sample variance.
+    """
+    mean, std = rows.mean(axis=0), rows.std(axis=0, ddof=1)
+    standard = (rows - mean) / np.where(std > 0, std, 1.0)
+    fold_of = np.arange(len(rows)) % _FOLDS
+    varying = int(np.sum(std > 0))
+    rank = min(int(np.sum(fold_of > 0)) - 1, varying)
+    along, outside = np.zeros(rank), np.zeros(len(mean))
+    for fold in np.unique(fold_of):
+        centre = (others := standard[fold_of != fold]).mean(axis=0)
+        directions = _principal(others - centre, rank)
+        coordinates = (held := standard[fold_of == fold] - centre) @ directions.T
+        along += np.square(coordinates).sum(axis=0)
+        outside += np.square(held - coordinates @ directions).sum(axis=0)
+    falling = scipy.optimize.isotonic_regression(along, increasing=False).x if rank else along
+    # Independent entries put only a share of their variance outside, and the rest in the span.
+    outside *= varying / max(1, varying - rank)
+    directions = _principal(standard, rank)
+    factor = directions.T * np.sqrt((falling - np.square(directions) @ outside).clip(min=0))
+    total = np.square(factor).sum(axis=1) + outside
+    scale = std / np.sqrt(np.where(total > 0, total, 1.0))
+    return Scatter(mean, scale[:, None] * factor, scale**2 * outside)
+
+
+def _principal(rows: np.ndarray, count: int) -> np.ndarray:
+    """Return the first principal directions as rows. Those that the rows lack may be zero."""
+    if len(rows) >= rows.shape[1]:
+        return np.linalg.eigh(rows.T @ rows).eigenvectors.T[::-1][:count]
+    values, vectors = np.linalg.eigh(rows @ rows.T)
+    lengths = np.sqrt(np.where(values > 1e-13 * values[-1], values, np.inf))
+    return (vectors / lengths).T[::-1][:count] @ rows
