@@ -10,7 +10,7 @@ from dolfinx import fem
 from scipy import sparse
 
 from dinokit.data import InputError
-from dinokit.pde.fem.assembly import MatrixAssembler, compile_form
+from dinokit.pde.fem.assembly import MatrixAssembler, VectorAssembler
 from dinokit.pde.linear.choice import choose_solver
 from dinokit.pde.linear.interface import Factor, Submatrix
 
@@ -42,7 +42,7 @@ class Equations:
         tangent = ufl.algorithms.expand_derivatives(ufl.derivative(form, self._u))
         self.is_linear = self._u not in tangent.coefficients()
         try:
-            self._residual = compile_form(form)
+            self._residual = VectorAssembler(form)
         except ufl.algorithms.check_arities.ArityMismatch:
             raise InputError("Every term of the residual must be linear in v.") from None
         self._tangent = MatrixAssembler(tangent)
@@ -74,7 +74,7 @@ class Equations:
     def residual(self, x: np.ndarray, m: np.ndarray) -> np.ndarray:
         """Return F."""
         self._load(self.state(x), m)
-        return self._assemble_residual()[self.free]
+        return self._residual.assemble()[self.free]
 
     def factor(self, x: np.ndarray, m: np.ndarray) -> Factor:
         """Return the factored tangent dF/dx."""
@@ -91,15 +91,11 @@ class Equations:
         """Solve the problem linearized about u = 0, which spreads the boundary values inward."""
         self._load(np.zeros_like(self._boundary), m)
         factor = self._solver.factor(self._tangent.assemble())
-        r = self._assemble_residual() + self._tangent.matrix @ self._boundary
+        r = self._residual.assemble() + self._tangent.matrix @ self._boundary
         return -factor.solve(r[self.free])
 
     def _load(self, u: np.ndarray, m: np.ndarray) -> None:
         self._u.x.array[:], self._m.x.array[:] = u, m
-
-    def _assemble_residual(self) -> np.ndarray:
-        fem.assemble_vector(r := np.zeros_like(self._boundary), self._residual)
-        return r
 
     @cached_property
     def _cut(self) -> Submatrix:

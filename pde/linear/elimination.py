@@ -9,13 +9,13 @@ import numpy as np
 from numba import uintp
 
 from dinokit.pde.linear.fronts import Fronts
-from dinokit.pde.linear.simd import LANES, copy, kernel, store, subtract_product, zeros
+from dinokit.pde.linear.simd import LANES, copy, entry_point, kernel, store, subtract_product, zeros
 
 _PIVOTS_PER_PASS = 64  # Their rows stay in cache while the rest of a large front goes by.
 _ROUNDING = 1e-14
 
 
-@kernel
+@entry_point
 def split_triangles(
     values: np.ndarray, upper: np.ndarray, mirror: np.ndarray, entries: np.ndarray
 ) -> bool:
@@ -29,7 +29,7 @@ def split_triangles(
     return symmetric
 
 
-@kernel
+@entry_point
 def factor(
     fronts: Fronts, entries: np.ndarray, work: np.ndarray, panels: np.ndarray, inverses: np.ndarray
 ) -> None:
@@ -121,7 +121,7 @@ def _pass_to_parent(fronts: Fronts, s: int, pivots: int, size: int, work: np.nda
             store(work, at + i * stride + j, zeros())
 
 
-@kernel
+@entry_point
 def largest_multiplier(fronts: Fronts, panels: np.ndarray) -> float:
     """Return the largest size of an entry of L or U, which pivoting would have kept small."""
     largest = 0.0

@@ -5,13 +5,17 @@ costs more than its arithmetic, and the compiler's own vectorizer spends its tim
 LLVM maps these vectors to whatever the processor has: AVX-512, AVX2 or NEON.
 """
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import config, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+from dinokit.pde.caching import cache_entry, sources_digest
 
 LANES = 8
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
@@ -105,7 +109,24 @@ def minus_product(_: Any, c: Any, a: Any, b: Any) -> Any:
 
 
 # Without reference counting (`_nrt`), passing an array to a kernel is free. They allocate nothing.
-kernel = njit(cache=True, nogil=True, error_model="numpy", _nrt=False, forceinline=True)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+kernel = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+"""Compile a function that only other compiled functions call."""
+
+
+def entry_point(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls, and keep its code beside that of the forms.
+
+    numba would keep it in the installed package, for all processor types in one file, and would
+    not notice a change to a kernel in another module. Call it with one set of argument types:
+    processes that compile different sets at once can swap their files.
+    """
+    sources = sources_digest(*sorted(Path(__file__).parent.glob("*.py")))
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(cache_entry("numba", sources))
+    try:
+        return njit(cache=True, nogil=True, **_OPTIONS)(function)
+    finally:
+        config.CACHE_DIR = usual
 
 
 @kernel

@@ -1,12 +1,13 @@
 """Forward and back substitution with the panels of `elimination`, in place."""
 
 import numpy as np
-from numba import njit, uintp
+from numba import uintp
 
 from dinokit.pde.linear.fronts import Fronts
 from dinokit.pde.linear.simd import (
     LANES,
     copy,
+    entry_point,
     kernel,
     load,
     minus_product,
@@ -18,7 +19,7 @@ from dinokit.pde.linear.simd import (
 )
 
 
-@njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"}, _nrt=False)
+@entry_point
 def solve_vector(
     fronts: Fronts, lower: np.ndarray, inverses: np.ndarray, upper: np.ndarray, x: np.ndarray
 ) -> None:
@@ -45,7 +46,7 @@ def solve_vector(
             x[p] = value
 
 
-@kernel
+@entry_point
 def solve_block(
     fronts: Fronts,
     lower: np.ndarray,
@@ -116,7 +117,7 @@ def _gather(work: np.ndarray, x: np.ndarray, rows: np.ndarray, width: int) -> No
         copy(work, i * width, x, rows[i] * width, width, 1.0)
 
 
-@kernel
+@entry_point
 def sparse_product(
     indptr: np.ndarray,
     indices: np.ndarray,
