@@ -1,5 +1,6 @@
 """The entry point: it lists the commands and turns known failures into one message."""
 
+import errno
 import json
 import logging
 import sys
@@ -30,6 +31,8 @@ _FROM_CONDA = {
     _FENICSX: ("dolfinx", "ufl", "basix", "ffcx", "petsc4py", "mpi4py"),
     "python-gmsh": ("gmsh",),
 }
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+_NO_MEMORY = "This job has reached its limit of memory ({}). Ask for less, or give it more."
 
 
 def main() -> None:
@@ -42,15 +45,19 @@ def main() -> None:
             raise
         _fail(f"This command needs {error.name}, which is not installed. {remedy}")
     except OSError as error:
-        if error.filename is None:
+        if error.filename is None and error.errno not in _NO_ROOM:
             raise
-        _fail(f"{error.filename}: {error.strerror}.")
+        _fail(f"{error.filename or 'Cannot write'}: {error.strerror}.")
+    except MemoryError as error:
+        _fail(_NO_MEMORY.format(error))
     except Exception as error:
         if isinstance(error, RuntimeError) and str(error).startswith("cannot load MPI library"):
             _fail(
                 "mpi4py finds no MPI library. Load your site's MPI module, or run: "
                 "conda install -c conda-forge mpich"
             )
+        if isinstance(error, RuntimeError) and "can't allocate memory" in str(error):  # By torch.
+            _fail(_NO_MEMORY.format(str(error).rpartition("memory: ")[2]))
         # The library is loaded by now if it raised, and --help need not wait for it.
         known = sys.modules.get("dinokit.data.support.errors")
         if known is None or not isinstance(error, known.DinokitError):

@@ -9,12 +9,14 @@ from dinokit.data import Description
 from dinokit.data.store.paraview import FieldWriter
 from dinokit.data.store.results import write_columns
 from dinokit.data.support.figures import write_figure
+from dinokit.data.support.files import all_or_none, discard
 from dinokit.operators import OutputStatistics, Posterior
 
 POSTERIOR, STATISTICS = "posterior.h5", "statistics.h5"
 _SAMPLES_FOR_PARAVIEW = 4
 
 
+@all_or_none()
 def write_posterior(out: Path, posterior: Posterior) -> None:
     """Write the arrays, the fields for ParaView and the plots."""
     posterior.save(out / POSTERIOR)
@@ -29,11 +31,12 @@ def write_posterior(out: Path, posterior: Posterior) -> None:
     )
     for name, draw in inference_plots.POSTERIOR_FIGURES.items():
         if (figure := draw(posterior)) is None:
-            (out / "plots" / f"{name}.png").unlink(missing_ok=True)
+            discard(out / "plots" / f"{name}.png")
         else:
             write_figure(figure, out / "plots" / f"{name}.png")
 
 
+@all_or_none()
 def write_statistics(out: Path, found: OutputStatistics) -> None:
     """Write the arrays, the same as a table and for ParaView, and the plot."""
     found.save(out / STATISTICS)
@@ -51,6 +54,6 @@ def _write_fields(
     path: Path, fields: dict[str, np.ndarray], nodes: np.ndarray | None, about: Description
 ) -> None:
     if nodes is None or nodes.shape[1] > 3:
-        path.unlink(missing_ok=True)
+        discard(path)
     else:
         FieldWriter(nodes, about).write(path, fields)

@@ -12,7 +12,7 @@ import numpy as np
 from dinokit.cli.output.display import file_size
 from dinokit.data import Description, InputError
 from dinokit.data.store.lazy import LazyArray
-from dinokit.data.support.files import PARTIAL, publishing
+from dinokit.data.support.files import PARTIAL, all_or_none, discard, publishing, writing
 from dinokit.data.support.progress import Progress
 from dinokit.operators.pairing import description_of
 from dinokit.operators.prediction import Prediction, predict_in_batches
@@ -22,6 +22,7 @@ FILE_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".csv")
 _FIELD_FILES = "parameters", "outputs"
 
 
+@all_or_none()
 def write_predictions(
     out: Path,
     model: Any,
@@ -42,28 +43,28 @@ def write_predictions(
         raise InputError("This model has no coordinates, so ParaView could not draw its fields.")
     is_field = about.output_mass is not None
     place = next(folder for folder in (out, *out.absolute().parents) if folder.is_dir())
-    with tempfile.TemporaryDirectory(PARTIAL, ".", place) as name:
+    with writing(out), tempfile.TemporaryDirectory(PARTIAL, ".", place) as name:
         batches = predict_in_batches(model, rows, jacobians=jacobians)
         _store(whole := Path(name, PREDICTIONS), batches, len(rows), about, progress)
         with h5py.File(whole, "r", locking=False) as file:
             if suffix in (".npz", ".npy", ".csv"):
                 _convert(file, out)
                 return
+            if is_folder:
+                _remove_earlier(out)
+                if not is_field:
+                    _convert(file, out / "outputs.csv")
+                if is_field if fields is None else fields:
+                    _write_fields(out, rows, file["outputs"], about, progress)
         with publishing(out / PREDICTIONS if is_folder else out) as partial:
             shutil.move(whole, partial)
-    if is_folder:
-        with h5py.File(out / PREDICTIONS, "r", locking=False) as file:
-            _remove_earlier(out)
-            if not is_field:
-                _convert(file, out / "outputs.csv")
-            if is_field if fields is None else fields:
-                _write_fields(out, rows, file["outputs"], about, progress)
 
 
 def _store(
     path: Path, batches: Iterator[Prediction], count: int, about: Description, progress: Progress
 ) -> None:
-    with h5py.File(path, "w", locking=False) as file:
+    # Through Python's file, since HDF5's own driver cannot close a file after a failed write.
+    with path.open("wb+") as stream, h5py.File(stream, "w") as file:
         done = 0
         for batch in batches:
             arrays = {name: part for name, part in batch._asdict().items() if part is not None}
@@ -105,10 +106,10 @@ def _mapped(array: h5py.Dataset) -> np.ndarray:
 
 
 def _remove_earlier(out: Path) -> None:
-    (out / "outputs.csv").unlink(missing_ok=True)
+    discard(out / "outputs.csv")
     for name in _FIELD_FILES:
         for path in (out / f"{name}.pvd", *out.glob(f"fields/{name}-*.vtu")):
-            path.unlink(missing_ok=True)
+            discard(path)
 
 
 def _write_fields(

@@ -1,7 +1,6 @@
 """Opening users' array files without loading them whole and without unpickling anything."""
 
 import contextlib
-import errno
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,8 @@ from dinokit.data.readers.npz import npz_entries
 from dinokit.data.readers.tables import read_table
 from dinokit.data.store.hdf5 import open_unlocked
 from dinokit.data.store.lazy import LazyArray
-from dinokit.data.support.errors import DinokitError, InputError
+from dinokit.data.support.errors import InputError
+from dinokit.data.support.files import reading
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".mat")
 _USUAL_READ, _LARGEST_READ = 2**22, 2**29  # In bytes.
@@ -76,7 +76,7 @@ class Arrays:
                 f"{self.path} has no numeric array named {name!r}: that entry {entry}."
             )
         if isinstance(entry, h5py.Dataset):
-            with _reading(self.path):
+            with reading(self.path):
                 require_written(entry, f"{name} in {self.path}")
         return _by_blocks(entry, self.path)
 
@@ -85,7 +85,7 @@ def is_table(path: Path) -> bool:
     """Whether a file is meant as text, and not as named arrays."""
     if not path.is_file() or path.suffix.lower() in (".npy", ".npz", *_HDF5_SUFFIXES):
         return False
-    with _reading(path):
+    with reading(path):
         return not h5py.is_hdf5(path)
 
 
@@ -95,7 +95,7 @@ def open_arrays(path: Path) -> Iterator[Arrays]:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     with contextlib.ExitStack() as stack:
-        with _reading(path):
+        with reading(path):
             arrays = Arrays(path, _entries(path, stack))
         yield arrays
 
@@ -111,7 +111,7 @@ def given_arrays(arrays: Mapping[str, Any]) -> Arrays:
         except (TypeError, ValueError, RuntimeError) as error:
             return f"cannot become a numpy array ({error})"
 
-    with _reading(path := Path("arrays")):
+    with reading(path := Path("arrays")):
         return Arrays(path, {name: as_entry(value) for name, value in arrays.items()})
 
 
@@ -147,27 +147,10 @@ def _by_blocks(entry: Any, path: Path) -> LazyArray:
         return np.ma.filled(np.asanyarray(values, np.float64), np.nan)
 
     def read(rows: np.ndarray) -> np.ndarray:
-        with _reading(path):
+        with reading(path):
             out, (numbers, places) = np.empty((len(rows), *shape[1:])), np.divmod(rows, step)
             for number in np.unique(numbers).tolist():
                 out[numbers == number] = block(number)[places[numbers == number]]
         return out
 
     return LazyArray(shape, np.dtype(np.float64), read)
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DinokitError:
-        raise
-    except PermissionError as error:
-        raise InputError(f"Cannot read {path}: permission denied.") from error
-    except Exception as error:  # zipfile, zlib, numpy and h5py have a dozen types for a bad file.
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-            raise InputError(
-                f"Reading {path} takes more memory than this job has ({error}). Check the shapes "
-                "of its arrays, or give the job more."
-            ) from error
-        raise InputError(f"Cannot read {path}: {error}. Is the file complete?") from error

@@ -1,14 +1,17 @@
-"""Writing files so that a reader, or a job that is killed, never sees half of one."""
+"""Writing files so that nobody sees half of one, and naming the cause when a file fails."""
 
 import contextlib
+import errno
 import os
 import secrets
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from dinokit.data.support.errors import DinokitError, InputError
 
 PARTIAL = ".partial"
+_HELD_BACK: ContextVar[dict[Path, Path | None] | None] = ContextVar("held_back", default=None)
 
 
 def write_atomically(path: Path, content: bytes | memoryview, *, overwrite: bool = True) -> None:
@@ -24,7 +27,8 @@ def publishing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     Without `overwrite`, the first of several writers wins and the others change nothing.
     """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
-    try:
+    with writing(path), contextlib.ExitStack() as cleanup:
+        cleanup.callback(_remove_quietly, partial)
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         with partial.open("rb+") as file:
@@ -33,16 +37,79 @@ def publishing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
             # A link never replaces a file. A file system without links gets the rename below.
             with contextlib.suppress(OSError):
                 path.hardlink_to(partial)
-        if overwrite or not path.exists():
+        if overwrite and (held := _HELD_BACK.get()) is not None:
+            _remove_quietly(held.get(path))
+            held[path] = partial
+            cleanup.pop_all()
+        elif overwrite or not path.exists():
             partial.replace(path)
+
+
+@contextlib.contextmanager
+def all_or_none() -> Iterator[None]:
+    """Hold back what `publishing` and `discard` do in this block until all of it has succeeded.
+
+    So a write that fails never leaves some files of this run beside some of an earlier one.
+    """
+    if _HELD_BACK.get() is not None:
+        yield
+        return
+    held: dict[Path, Path | None] = {}
+    try:
+        with _HELD_BACK.set(held):
+            yield
+        for path, partial in held.items():
+            with writing(path):
+                partial.replace(path) if partial else path.unlink(missing_ok=True)
+    finally:
+        for partial in held.values():
+            _remove_quietly(partial)
+
+
+def discard(path: Path) -> None:
+    """Remove a file of an earlier run, if there is one."""
+    if (held := _HELD_BACK.get()) is None:
+        path.unlink(missing_ok=True)
+    else:
+        held.setdefault(path, None)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write into an error with a remedy."""
+    try:
+        yield
     except OSError as error:
         raise DinokitError(
-            f"Cannot write {path}: {error.strerror or error}. Files that were finished are "
-            "intact: put that right and run the same command again."
+            f"Cannot write {path}: {os.strerror(error.errno) if error.errno else error}. Files "
+            "that were finished are intact: put that right and run the same command again."
         ) from error
-    finally:
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a library raises about a user's file into an `InputError`."""
+    try:
+        yield
+    except DinokitError, ImportError:
+        raise
+    except Exception as error:  # zipfile, zlib, numpy and h5py have a dozen types for a bad file.
+        code = error.errno if isinstance(error, OSError) else None
+        if isinstance(error, MemoryError) or code == errno.ENOMEM:
+            raise InputError(
+                f"Reading {path} takes more memory than this job has ({error}). Check the shapes "
+                "of its arrays, or give the job more."
+            ) from error
+        if code in (errno.EACCES, errno.EPERM, errno.EISDIR) or (code and not path.exists()):
+            raise InputError(f"Cannot read {path}: {os.strerror(code or 0).lower()}.") from error
+        cause = str(error).rstrip(".") or "its content is not of this format"
+        raise InputError(f"Cannot read {path}: {cause}. Is the file complete?") from error
+
+
+def _remove_quietly(path: Path | None) -> None:
+    if path is not None:
         with contextlib.suppress(OSError):
-            partial.unlink()
+            path.unlink()
 
 
 def require_own_folder(folder: Path, marker: str, kind: str) -> None:

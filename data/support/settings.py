@@ -48,6 +48,8 @@ class Settings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             name, reason = first["loc"][0], first["msg"][0].lower() + first["msg"][1:]
+            if first["type"] == "less_than_equal":
+                reason = f"the limit is {first['ctx']['le']:,}"
             if name not in values:
                 raise InputError(f"The setting {name!r} is required. Give it a value.") from None
             raise InputError(f"Bad setting {name} = {values[str(name)]!r}: {reason}.") from None

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dinokit.data import InputError
+from dinokit.data.support.limits import LARGEST
 from dinokit.data.support.settings import Settings
 
 _OF_CHAINS = {"sampler", "chains", "draws", "warmup", "subchain"}
@@ -15,21 +16,21 @@ class InferenceSettings(Settings):
 
     method: Literal["map", "laplace", "mcmc"] = "laplace"
     seed: int = Field(default=0, ge=0, lt=2**63)
-    samples: int = Field(default=100, ge=0)
+    samples: int = Field(default=100, ge=0, le=LARGEST.samples)
     """How many whole fields to keep."""
 
     map_tolerance: float | None = Field(default=None, gt=0)
     """Stop at a Gauss-Newton step of so many posterior standard deviations."""
-    map_steps: int = Field(default=200, ge=1)
+    map_steps: int = Field(default=200, ge=1, le=LARGEST.steps)
     hessian_rank: int | None = Field(default=None, ge=1)
     """The most directions in which the Laplace approximation departs from the prior."""
 
     sampler: Literal["hmc", "pcn"] = "hmc"
-    chains: int | None = Field(default=None, ge=1)
-    draws: int | None = Field(default=None, ge=4)
+    chains: int | None = Field(default=None, ge=1, le=LARGEST.chains)
+    draws: int | None = Field(default=None, ge=4, le=LARGEST.steps)
     """For each chain, after the warm-up."""
-    warmup: int | None = Field(default=None, ge=0)
-    subchain: int | None = Field(default=None, ge=1)
+    warmup: int | None = Field(default=None, ge=0, le=LARGEST.steps)
+    subchain: int | None = Field(default=None, ge=1, le=LARGEST.steps)
     """The surrogate's steps for each true solve, in delayed acceptance."""
 
     def require_used(self) -> None:
@@ -46,8 +47,8 @@ class PropagationSettings(Settings):
     """Everything that steers the propagation of the prior to the outputs."""
 
     seed: int = Field(default=0, ge=0, lt=2**63)
-    samples: int = Field(default=20_000, ge=2)
+    samples: int = Field(default=20_000, ge=2, le=LARGEST.samples)
     """Draws for the surrogate."""
-    solves: int = Field(default=200, ge=4)
+    solves: int = Field(default=200, ge=4, le=LARGEST.samples)
     """Draws for the true model, where there is one."""
     quantiles: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.05, 0.5, 0.95)

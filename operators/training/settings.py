@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from pydantic import Field
 
 from dinokit.data.support.functions import names_function
+from dinokit.data.support.limits import LARGEST
 from dinokit.data.support.settings import Settings, unknown_name
 from dinokit.operators.networks.choice import Kind
 
@@ -37,15 +38,15 @@ class TrainingSettings(Settings):
 
     architecture: str | None = None
     """residual, mlp, deeponet, fno, or FILE.py:FUNCTION for a network of the user's."""
-    width: int | None = Field(default=None, ge=1)
-    depth: int | None = Field(default=None, ge=1)
-    modes: int = Field(default=8, ge=1)
+    width: int | None = Field(default=None, ge=1, le=LARGEST.size)
+    depth: int | None = Field(default=None, ge=1, le=LARGEST.size)
+    modes: int = Field(default=8, ge=1, le=LARGEST.size)
     standardize: bool | None = None
     """Centre and scale by the spectra, start from the mean Jacobian, and weigh Jacobian errors
     relative to each sample."""
 
     jacobian_loss: Literal["sketched", "whole", "none"] | None = None
-    directions: int | None = Field(default=None, ge=1)
+    directions: int | None = Field(default=None, ge=1, le=LARGEST.size)
     jacobian_weight: float | None = Field(default=None, gt=0)
 
     optimizer: str | None = None
@@ -53,7 +54,7 @@ class TrainingSettings(Settings):
     weight_decay: float | None = Field(default=None, ge=0)
     optimizer_options: dict[str, Any] = Field(default_factory=dict)
     schedule: Literal["warmup-decay", "step"] | None = None
-    epochs: int | None = Field(default=None, ge=1)
+    epochs: int | None = Field(default=None, ge=1, le=LARGEST.steps)
     batch_size: int | None = Field(default=None, ge=1)
     batch_growth: Literal["fixed", "norm-test", "geometric"] = "fixed"
     precision: Literal["auto", "bfloat16", "float32"] | None = None

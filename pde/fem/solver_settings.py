@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from dinokit.data.support.limits import LARGEST
 from dinokit.data.support.settings import Settings
 
 
@@ -10,7 +11,7 @@ class SolverSettings(Settings):
 
     tolerance: float = Field(default=1e-10, gt=0, lt=1)
     """Stop when the estimated error is this small, relative to the state."""
-    max_steps: int = Field(default=100, ge=1)
+    max_steps: int = Field(default=100, ge=1, le=LARGEST.steps)
     """Counts every update of the state, with a new factorization or without."""
     petsc: str = ""
     """PETSc options, such as "-ksp_type cg -pc_type gamg". Empty chooses a direct solver."""

@@ -11,9 +11,9 @@ from dinokit.data.model import Linearization, Model, SolveError
 from dinokit.data.store.header import Header
 from dinokit.data.store.lazy import LazyArray
 from dinokit.data.store.shards import Sample
+from dinokit.data.support.limits import LARGEST
 from dinokit.data.support.settings import Settings
 
-MAX_SAMPLES = 10**7
 _NORM_PROBES = 4
 _PILOT_STREAM, _PROBE_STREAM = 1, 2
 
@@ -21,7 +21,7 @@ _PILOT_STREAM, _PROBE_STREAM = 1, 2
 class Extent(Settings):
     """Which samples to make."""
 
-    samples: int = Field(ge=1, le=MAX_SAMPLES)
+    samples: int = Field(ge=1, le=LARGEST.samples)
     start: int = Field(default=0, ge=0, le=10**15)
     seed: int = Field(default=0, ge=0)
 
@@ -36,7 +36,7 @@ class GenerationSettings(Settings):
     input_rank: int = Field(default=200, ge=1)
     output_rank: int | None = Field(default=None, ge=1)
     """Take Jacobians in this many POD directions of a pilot run. For a field it defaults to 64."""
-    pilot_samples: int = Field(default=256, ge=2)
+    pilot_samples: int = Field(default=256, ge=2, le=LARGEST.samples)
     parameters: str | None = None
     """A file whose row i is the parameter of sample i."""
     max_failures: float = Field(default=0.1, ge=0, le=1)
