@@ -1,13 +1,20 @@
-"""Datasets of samples with Jacobians, importers and reduced bases. Needs no FEniCSx or torch."""
+"""Spaces, priors, datasets with Jacobians, and reduced bases. Needs no FEniCSx or torch."""
 
 from typing import TYPE_CHECKING
 
 from dinokit.data.basis import Basis
 from dinokit.data.description import Description
+from dinokit.data.gaussian import DensePrior, ExpansionPrior, IndependentPrior, SparsePrior
+from dinokit.data.joint import JointPrior
+from dinokit.data.mesh import Mesh
+from dinokit.data.model import Linearization, Model, SolveError
 from dinokit.data.noise import Noise
+from dinokit.data.prior import GaussianPrior, Prior
+from dinokit.data.space import Part, Space
 from dinokit.data.store.dataset import Dataset, open_dataset
 from dinokit.data.support.errors import DatasetError, DinokitError, InputError
 from dinokit.data.support.exports import lazy_names
+from dinokit.data.transforms import BoundedPrior, LevelSetPrior, LogNormalPrior, UniformPrior
 
 if TYPE_CHECKING:
     from dinokit.data.readers.importing import ImportSettings, import_dataset
@@ -15,13 +22,30 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Basis",
+    "BoundedPrior",
     "Dataset",
     "DatasetError",
+    "DensePrior",
     "Description",
     "DinokitError",
+    "ExpansionPrior",
+    "GaussianPrior",
     "ImportSettings",
+    "IndependentPrior",
     "InputError",
+    "JointPrior",
+    "LevelSetPrior",
+    "Linearization",
+    "LogNormalPrior",
+    "Mesh",
+    "Model",
     "Noise",
+    "Part",
+    "Prior",
+    "SolveError",
+    "Space",
+    "SparsePrior",
+    "UniformPrior",
     "active_subspace",
     "import_dataset",
     "kle",

@@ -1,8 +1,10 @@
 """A reduced basis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+from dinokit.data.support.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -11,12 +13,14 @@ class Basis:
 
     The encoder is the inner product's matrix times the decoder, so coordinates keep that inner
     product's lengths. `eigenvalues` say how much each direction matters, largest first.
+    The basis is one of logarithms in the entries that the mask `logarithmic` marks.
     """
 
     encoder: np.ndarray
     decoder: np.ndarray
     mean: np.ndarray
     eigenvalues: np.ndarray
+    logarithmic: np.ndarray | None = None
 
     @property
     def rank(self) -> int:
@@ -25,13 +29,42 @@ class Basis:
 
     def encode(self, x: np.ndarray) -> np.ndarray:
         """Return the coordinates (..., rank) of vectors (..., size)."""
-        return (x - self.mean) @ self.encoder
+        return (logarithms(x, self.logarithmic) - self.mean) @ self.encoder
 
     def decode(self, coordinates: np.ndarray) -> np.ndarray:
         """Return the vectors (..., size) with the given coordinates (..., rank)."""
-        return self.mean + coordinates @ self.decoder.T
+        x = self.mean + coordinates @ self.decoder.T
+        return x if self.logarithmic is None else np.exp(x, out=x, where=self.logarithmic)
 
     def truncated(self, rank: int) -> Basis:
         """Return the basis of the first `rank` directions."""
         encoder, decoder = self.encoder[:, :rank].copy(), self.decoder[:, :rank].copy()
-        return Basis(encoder, decoder, self.mean, self.eigenvalues[:rank])
+        return replace(self, encoder=encoder, decoder=decoder, eigenvalues=self.eigenvalues[:rank])
+
+    def astype(self, dtype: type) -> Basis:
+        """Return a copy in another precision."""
+        arrays = self.encoder, self.decoder, self.mean, self.eigenvalues
+        return replace(
+            Basis(*(array.astype(dtype) for array in arrays)), logarithmic=self.logarithmic
+        )
+
+    def in_unit(self, unit: float) -> Basis:
+        """Return the basis whose coordinates are these divided by `unit`."""
+        return replace(self, encoder=self.encoder / unit, decoder=self.decoder * unit)
+
+
+def logarithms(m: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Return vectors (..., size) with the marked entries replaced by their logarithms."""
+    if mask is None:
+        return m
+    if not ((marked := np.asarray(m)[..., mask]) > 0).all():
+        raise InputError(
+            f"A parameter has the value {marked.min():g} where its prior is log-normal. Give the "
+            "positive quantity itself there, and not its logarithm."
+        )
+    return np.log(m, out=np.array(m, dtype=np.float64), where=mask)
+
+
+def slopes(m: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Return the derivative of each entry of m by that of `logarithms(m, mask)`."""
+    return np.ones_like(m) if mask is None else np.where(mask, m, 1.0)

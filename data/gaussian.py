@@ -1,6 +1,5 @@
-"""Gaussian priors as linear maps of white noise, built from what a model file holds."""
+"""Gaussian priors that are stored as data: independent, dense, an expansion, or sparse."""
 
-from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
@@ -8,102 +7,203 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
+from dinokit.data.prior import GaussianPrior, entrywise, finite_numbers
 from dinokit.data.selected_inverse import covariance_diagonal
 from dinokit.data.support.errors import InputError
 
 
-class GaussianPrior(ABC):
-    """The distribution of m = mean + S w for standard normal w. Its covariance is S S^T."""
+class IndependentPrior(GaussianPrior):
+    """Independent normal entries with a `mean` and a standard deviation `std`.
 
-    mean: np.ndarray
-    size: int
-    """The length of w."""
+    Each is one number, or one for each entry. With single numbers the prior fits a part of any
+    size, unless `size` says how many entries it has.
 
-    @abstractmethod
-    def apply_root(self, rows: np.ndarray) -> np.ndarray:
-        """Return S w for a vector (size,) or for each row of (k, size)."""
+        >>> IndependentPrior(mean=4.0, std=2.0, size=3).variance()
+        array([4., 4., 4.])
+    """
 
-    @abstractmethod
-    def apply_root_transposed(self, rows: np.ndarray) -> np.ndarray:
-        """Return S^T g for a vector (dM,) or for each row of (k, dM)."""
-
-    @property
-    @abstractmethod
-    def variance(self) -> np.ndarray:
-        """The exact variance of each entry of m."""
-
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
-        """Draw one parameter, (dM,)."""
-        return self.mean + self.apply_root(rng.standard_normal(self.size))
-
-
-class SparsePrior(GaussianPrior):
-    """N(mean, K^-1 W K^-1) for sparse symmetric positive definite K and W."""
+    stored = ("mean", "std")
 
     def __init__(
-        self, mean: np.ndarray, stiffness: scipy.sparse.csr_array, weight: scipy.sparse.csr_array
-    ):
-        self.mean, self.size = np.asarray(mean, dtype=np.float64), len(mean)
-        self._stiffness, self._weight = stiffness, weight
+        self, mean: ArrayLike = 0.0, std: ArrayLike = 1.0, *, size: int | None = None
+    ) -> None:
+        self.mean, self.std = entrywise(size, mean=mean, std=std)
+        if (self.std < 0).any():
+            raise InputError(f"The prior's std is {self.std.min():g}. It cannot be negative.")
+        self.deviations = self.std
+
+    @property
+    def size(self) -> int:
+        return len(self.mean)
 
     def apply_root(self, rows: np.ndarray) -> np.ndarray:
-        return self._solver.solve(self._weight_root @ rows.T).T
+        return rows * self.std
 
     def apply_root_transposed(self, rows: np.ndarray) -> np.ndarray:
-        return (self._weight_root.T @ self._solver.solve(rows.T)).T
+        return rows * self.std
 
-    @cached_property
     def variance(self) -> np.ndarray:
-        return covariance_diagonal(self._stiffness, self._weight)
+        return self.std**2
 
-    @cached_property
-    def _solver(self) -> Any:
-        return factor_definite(self._stiffness)
-
-    @cached_property
-    def _weight_root(self) -> scipy.sparse.csr_array:
-        """R with R R^T = W. Without pivoting, the LU factors of W are L and D L^T."""
-        factor = factor_definite(self._weight)
-        root = factor.L @ scipy.sparse.diags_array(np.sqrt(factor.U.diagonal()))
-        return scipy.sparse.csr_array(root)[factor.perm_r]
+    def broadcast(self, dimension: int) -> IndependentPrior:
+        return IndependentPrior(self.mean, self.std, size=dimension)
 
 
 class DensePrior(GaussianPrior):
-    """N(mean, root root^T), for a root (dM, size) of any rank."""
+    """N(mean, root root^T), for a `mean` (n,) and a `root` (n, k) of any rank.
+
+    >>> DensePrior.from_covariance([0, 0], [[4, 1], [1, 9]]).variance().round(12)
+    array([4., 9.])
+    """
+
+    stored: tuple[str, ...] = ("mean", "root")
 
     def __init__(self, mean: ArrayLike, root: ArrayLike) -> None:
-        self.mean, self._root = np.asarray(mean, np.float64), np.asarray(root, np.float64)
-        if self._root.ndim != 2 or self.mean.shape != self._root.shape[:1]:
+        self.mean = finite_numbers(mean, "mean")
+        # In the order of a stored copy, so that both round alike.
+        self.root = np.asarray(finite_numbers(root, "root"), order="C")
+        if self.root.ndim != 2 or self.mean.shape != self.root.shape[:1]:
             raise InputError(
                 f"A prior's mean has the shape (dM,) and its root (dM, k), not {self.mean.shape} "
-                f"and {self._root.shape}."
+                f"and {self.root.shape}."
             )
-        if not (np.isfinite(self.mean).all() and np.isfinite(self._root).all()):
-            raise InputError("The prior's mean or root holds NaN or infinity.")
-        self.size = self._root.shape[1]
 
-    @classmethod
-    def from_samples(cls, parameters: ArrayLike) -> DensePrior:
-        """Return the Gaussian with the mean and the covariance of the rows (samples, dM)."""
+    @staticmethod
+    def from_covariance(mean: ArrayLike, covariance: ArrayLike) -> DensePrior:
+        """Return N(mean, covariance), for a symmetric matrix with no negative eigenvalue."""
+        matrix = np.atleast_2d(finite_numbers(covariance, "covariance"))
+        if matrix.shape != (len(matrix),) * 2 or (matrix.diagonal() < 0).any():
+            raise InputError("A prior's covariance must be square, with no negative variance.")
+        std = np.sqrt(matrix.diagonal())
+        std[std == 0] = 1.0
+        correlation = matrix / np.outer(std, std)  # Its eigenvalues do not depend on the units.
+        values, vectors = np.linalg.eigh(correlation)
+        if np.abs(correlation - correlation.T).max() > 1e-6 or values[0] < -1e-6 * values[-1]:
+            raise InputError("A prior's covariance must be symmetric, with no negative eigenvalue.")
+        kept = values > 1e-14 * values[-1]
+        root = std[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+        return DensePrior(entrywise(len(matrix), mean=mean)[0], root[:, ::-1])
+
+    @staticmethod
+    def from_samples(parameters: ArrayLike) -> DensePrior:
+        """Return the Gaussian with the mean and the covariance of the rows (samples, n)."""
         rows = np.asarray(parameters, np.float64)
         if rows.ndim != 2 or len(rows) < 2:
             raise InputError(f"A prior needs two or more rows of samples, not {rows.shape}.")
         mean = rows.mean(axis=0)
         root = (rows - mean) / np.sqrt(len(rows) - 1)
-        return cls(mean, (np.linalg.qr(root, mode="r") if len(rows) > len(mean) else root).T)
+        return DensePrior(
+            mean, np.transpose(np.linalg.qr(root, mode="r") if len(rows) > len(mean) else root)
+        )
+
+    @property
+    def size(self) -> int:
+        return self.root.shape[1]
 
     def apply_root(self, rows: np.ndarray) -> np.ndarray:
-        return rows @ self._root.T
+        return rows @ self.root.T
 
     def apply_root_transposed(self, rows: np.ndarray) -> np.ndarray:
-        return rows @ self._root
+        return rows @ self.root
+
+    def variance(self) -> np.ndarray:
+        return np.einsum("ij,ij->i", self.root, self.root)
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        # BLAS rounds differently with the place of an array in memory, and so from rank to rank.
+        return self.mean + np.einsum("ij,j", self.root, rng.standard_normal(self.size))
+
+
+class ExpansionPrior(DensePrior):
+    """A truncated expansion: m = mean + sum_k std_k w_k modes_k, for standard normal w_k.
+
+    `modes` (k, n) has one in each row, `std` is one number or one for each mode, and `mean` one
+    number or one for each entry.
+
+        >>> x = np.linspace(0, 1, 50)
+        >>> ExpansionPrior([np.cos(np.pi * k * x) for k in (1, 2, 3)], std=[1, 0.25, 0.1]).size
+        3
+    """
+
+    stored_as = DensePrior
+
+    def __init__(self, modes: ArrayLike, std: ArrayLike = 1.0, *, mean: ArrayLike = 0.0) -> None:
+        rows = finite_numbers(modes, "modes")
+        if rows.ndim != 2:
+            raise InputError(
+                f"The prior's modes have the shape {rows.shape}. Give one in each row."
+            )
+        (sizes,), (centre,) = entrywise(len(rows), std=std), entrywise(rows.shape[1], mean=mean)
+        super().__init__(centre, rows.T * sizes)
+
+
+class SparsePrior(GaussianPrior):
+    """N(mean, K^-1 W K^-1), for sparse positive definite K (`stiffness`) and W (`weight`).
+
+    A bi-Laplacian prior has the mass matrix as W. With K = W, K is any sparse precision matrix.
+
+        >>> precision = scipy.sparse.diags_array([4.0, 25.0], format="csr")
+        >>> SparsePrior([0, 0], precision, precision).variance()
+        array([0.25, 0.04])
+    """
+
+    stored = ("mean", "stiffness", "weight")
+
+    def __init__(
+        self, mean: ArrayLike, stiffness: scipy.sparse.csr_array, weight: scipy.sparse.csr_array
+    ) -> None:
+        self.mean, self.stiffness, self.weight = finite_numbers(mean, "mean"), stiffness, weight
+        if {tuple(stiffness.shape), tuple(weight.shape)} != {self.mean.shape * 2}:
+            raise InputError(
+                f"The prior's matrices must be square, like its mean {self.mean.shape}."
+            )
+
+    @property
+    def size(self) -> int:
+        return len(self.mean)
+
+    def apply_root(self, rows: np.ndarray) -> np.ndarray:
+        return self._solve(self._weight_root @ rows.T).T
+
+    def apply_root_transposed(self, rows: np.ndarray) -> np.ndarray:
+        return (self._weight_root.T @ self._solve(rows.T)).T
+
+    def apply_covariance(self, block: np.ndarray) -> np.ndarray:
+        return self._solve(self.weight @ self._solve(block))
+
+    def gram_factors(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return (solved := self._solve(rows.T)).T, (self.weight @ solved).T
+
+    def variance(self) -> np.ndarray:
+        return self._variance.copy()
 
     @cached_property
-    def variance(self) -> np.ndarray:
-        return np.einsum("ij,ij->i", self._root, self._root)
+    def _variance(self) -> np.ndarray:
+        return covariance_diagonal(self.stiffness, self.weight)
+
+    def _solve(self, block: np.ndarray) -> np.ndarray:
+        return self._factor.solve(np.asarray(block, dtype=np.float64))
+
+    @cached_property
+    def _factor(self) -> Any:
+        return _factor_definite(self.stiffness)
+
+    @cached_property
+    def _weight_root(self) -> scipy.sparse.csr_array:
+        return sparse_root(self.weight)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the factorization behind when a dataset goes to a worker process."""
+        return {key: value for key, value in vars(self).items() if key != "_factor"}
 
 
-def factor_definite(matrix: scipy.sparse.csr_array) -> Any:
-    """Return the LU factors of a symmetric positive definite matrix, without pivoting."""
+def sparse_root(matrix: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+    """Return R with R R^T = matrix. Without pivoting, its LU factors are L and D L^T."""
+    factor = _factor_definite(matrix)
+    root = factor.L @ scipy.sparse.diags_array(np.sqrt(factor.U.diagonal()))
+    return scipy.sparse.csr_array(root)[factor.perm_r]
+
+
+def _factor_definite(matrix: scipy.sparse.csr_array) -> Any:
     options = {"SymmetricMode": True}
     return scipy.sparse.linalg.splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0, options=options)

@@ -1,11 +1,12 @@
-"""What generation and inference need from a parameter-to-output map."""
+"""What generation and inference need from a map from parameters to outputs."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from dinokit.data.description import Description
-from dinokit.data.support.errors import DinokitError
+from dinokit.data.prior import Prior
+from dinokit.data.support.errors import DinokitError, InputError
 
 
 class SolveError(DinokitError, RuntimeError):
@@ -13,13 +14,6 @@ class SolveError(DinokitError, RuntimeError):
 
     Generation records the sample as failed and goes on. Any other exception stops it.
     """
-
-
-class Prior(Protocol):
-    """A distribution of the parameter."""
-
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
-        """Draw one parameter, (dM,), with no randomness other than `rng`."""
 
 
 class Linearization(Protocol):
@@ -42,17 +36,25 @@ class Linearization(Protocol):
 class Model(Protocol):
     """A map from a parameter m to an output q, with a prior for m.
 
-    It may also have `describe()`, which returns a `Description` for its datasets.
+    It may also have `describe()`, which returns a `Description` for its datasets, and
+    `fingerprint()`, which returns JSON values that change whenever its physics does.
     """
 
     @property
-    def prior(self) -> Prior | None:
-        """The distribution of m, or None if the user supplies the samples."""
+    def prior(self) -> Any:
+        """A `Prior`, any other object with `sample(rng)`, or None if the user supplies samples."""
 
     def linearize(self, m: np.ndarray) -> Linearization:
         """Solve at `m`, or raise `SolveError`."""
 
 
-def describe(model: Model) -> Description:
-    """Return what a model tells about its spaces, which may be nothing."""
-    return model.describe() if hasattr(model, "describe") else Description()
+def describe(model: Any) -> Description:
+    """Return what a model or an operator tells about its spaces and prior, which may be nothing."""
+    if not (hasattr(model, "linearize") or hasattr(model, "describe")):
+        raise InputError(
+            f"A {type(model).__name__} is neither an operator nor a model with `linearize(m)`. "
+            "Give the result of `load_operator` or `load_problem`."
+        )
+    about = model.describe() if hasattr(model, "describe") else Description()
+    own = getattr(model, "prior", None)
+    return about.replace(prior=own) if isinstance(own, Prior) and own is not about.prior else about

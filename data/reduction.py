@@ -1,143 +1,206 @@
-"""KLE, POD and active-subspace bases, fitted in a few passes over a dataset's shards.
+"""Reduced bases, fitted in a few passes over a dataset's shards.
 
 Memory is that of a batch and a few blocks of `rank` vectors, whatever the number of samples.
 Pass the training samples only: `data.subset(rows)`. A basis comes back with fewer than `rank`
-directions where the data has no more.
+directions where the data has no more. No basis depends on the units of a part.
 """
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import scipy
 
-from dinokit.data.basis import Basis
+from dinokit.data.basis import Basis, slopes
 from dinokit.data.description import Description
+from dinokit.data.prior import GaussianPrior
+from dinokit.data.scales import with_prior_scales, with_scales
 from dinokit.data.store.dataset import Dataset
+from dinokit.data.store.lazy import LazyArray
+from dinokit.data.store.rows import scaled_row_metric
 from dinokit.data.support.errors import InputError
 
-Operator = Callable[[np.ndarray], np.ndarray]
+Product = Callable[[np.ndarray], np.ndarray]
 _LARGEST_GRAM = 2048
-_Array = Literal["parameters", "outputs"]
 
 
 def active_subspace(data: Dataset, rank: int, *, seed: int = 0, passes: int = 3) -> Basis:
-    """Return the input directions on which the outputs depend most.
+    """Return the `rank` input directions on which the outputs depend most.
 
-    They solve E[J^T J] v = eigenvalue C^-1 v, with J measured in the outputs' norm. Under the
-    prior, their coordinates are independent standard normals.
+    They solve E[J^T J] v = eigenvalue C^-1 v, with J measured in the outputs' norm and C the
+    prior's covariance. Under a Gaussian or log-normal prior, their coordinates are independent
+    standard normals. `seed` starts the randomized solver, which makes `passes` over the data.
     """
-    description = data.description
-    stored, basis = data.stored_jacobians, data.header.input_basis
-    (count, rows, columns), size = stored.shape, data.parameters.shape[1]
+    _require_samples(data, 1)
+    data = with_scales(data)
+    about, basis = data.description, data.header.input_basis
+    count, rows, columns = data.stored_jacobians.shape
     rank = min(rank, count * rows, columns)
-
-    has_mass = data.header.output_basis is None and description.output_mass is not None
+    balanced = _BalancedJacobians(data)
 
     def by_samples(block: np.ndarray) -> np.ndarray:
-        block, total = block.astype(stored.dtype), np.zeros(block.shape)
-        for batch in stored.blocks():
+        total = np.zeros(block.shape)
+        for batch in balanced:
             jacobians = batch.reshape(-1, columns)
-            images = (jacobians @ block).reshape(len(batch), rows, -1)
-            if has_mass:
-                images = np.stack([description.apply_output_mass(image) for image in images])
-            total += jacobians.T @ images.reshape(len(jacobians), -1).astype(block.dtype)
+            images = (jacobians @ block.astype(batch.dtype)).reshape(len(batch), rows, -1)
+            total += jacobians.T @ balanced.weigh(images).reshape(len(jacobians), -1)
         return total
 
-    _require_samples(data, 1)
-    apply_sum: Operator = by_samples
+    apply_sum: Product = by_samples
     # Forming the sum takes one pass, and for few columns also fewer operations than applying it.
-    if not has_mass and columns <= min(4 * passes * rank, _LARGEST_GRAM):
+    if columns <= min(4 * passes * rank, _LARGEST_GRAM):
         gram = np.zeros((columns, columns))
-        for batch in stored.blocks():
-            gram += (jacobians := batch.reshape(-1, columns)).T @ jacobians
+        for batch in balanced:
+            gram += batch.reshape(-1, columns).T @ balanced.weigh(batch).reshape(-1, columns)
         apply_sum = gram.dot
 
     def apply_gram(block: np.ndarray) -> np.ndarray:
         """Work in the stored coordinates, in which the cost of a sample is free of the mesh."""
-        total = apply_sum(block if basis is None else basis.encoder.T @ block)
-        return (total if basis is None else basis.encoder @ total) / count
+        factors = balanced.column_factors[:, None]
+        total = apply_sum((block if basis is None else basis.encoder.T @ block) / factors) / factors
+        return (total if basis is None else basis.encoder @ total) * balanced.unit**2 / count
 
-    values, encoder, decoder = _dominant(
-        apply_gram, description.apply_covariance, size, rank, seed, passes
-    )
-    mean = _mean(data, "parameters") if description.prior_mean is None else description.prior_mean
-    return Basis(encoder, decoder, mean, values)
+    values, encoder, decoder = _in_white_noise(apply_gram, about.spread, rank, seed, passes)
+    mean = data.parameters.mean_row() if about.prior is None else about.spread.mean
+    return Basis(encoder, decoder, mean, values, about.logarithmic)
 
 
 def kle(data: Dataset | Description, rank: int, *, seed: int = 0, passes: int = 4) -> Basis:
-    """Return the directions in which the parameter varies most, in the L2 norm.
+    """Return the `rank` directions in which the parameter varies most, in the L2 norm.
 
-    With a prior they come from its covariance, and their coordinates are independent standard
-    normals. Without one they are the principal components of the stored parameters.
+    This is its Karhunen-Loeve expansion (KLE). With a prior the directions come from its
+    covariance, and their coordinates are as those of `active_subspace`. Without one they are the
+    principal components of the stored parameters.
     """
-    description = data if isinstance(data, Description) else data.description
-    mass, mean = description.parameter_mass, description.prior_mean
-    if mean is None:
+    about = with_prior_scales(data if isinstance(data, Description) else data.description)
+    if about.prior is None or about.parameters is None:
         if isinstance(data, Description):
-            raise InputError("A KLE needs a Gaussian prior or samples, and here are neither.")
-        return _principal_components(data, "parameters", _identity, rank, seed, passes)
-    apply_mass = _identity if mass is None else mass.dot
-    values, encoder, decoder = _dominant(
-        apply_mass, description.apply_covariance, len(mean), rank, seed, passes
-    )
-    return Basis(encoder, decoder, mean, values)
+            raise InputError(
+                "A KLE needs one of dinokit's priors or samples, and here are neither."
+            )
+        _require_samples(data, 2)
+        metric = scipy.sparse.diags_array(with_scales(data).description.parameters.scales ** -2)
+        return _principal_components(data.parameters, metric, None, rank, seed, passes)
+    apply_mass = about.parameters.inner_product.dot
+    values, encoder, decoder = _in_white_noise(apply_mass, about.spread, rank, seed, passes)
+    return Basis(encoder, decoder, about.spread.mean, values, about.logarithmic)
 
 
-def pod(data: Dataset, rank: int, *, seed: int = 0, passes: int = 4) -> Basis:
-    """Return the directions in which the outputs vary most, orthonormal in the outputs' norm."""
-    apply_mass = data.description.apply_output_mass
-    return _principal_components(data, "outputs", apply_mass, rank, seed, passes)
+def pod(
+    data: Dataset, rank: int, *, beyond: Basis | None = None, seed: int = 0, passes: int = 4
+) -> Basis:
+    """Return the `rank` directions in which the outputs vary most, orthonormal in their norm.
+
+    This is their proper orthogonal decomposition (POD). With `beyond`, it is that of what this
+    basis leaves of them.
+    """
+    _require_samples(data, 2)
+    metric = with_scales(data).description.outputs.inner_product
+    return _principal_components(data.outputs, metric, beyond, rank, seed, passes)
+
+
+def variance_left(data: Dataset, basis: Basis) -> float:
+    """Return the mean squared norm of what a basis leaves of the outputs."""
+    metric = with_scales(data).description.outputs.inner_product
+    rests = (rows - basis.decode(basis.encode(rows)) for rows in data.outputs.blocks())
+    return float(sum(np.vdot(rest.T, metric @ rest.T) for rest in rests)) / max(1, len(data) - 1)
+
+
+class _BalancedJacobians:
+    """Stored Jacobians with rows and columns scaled to a size near 1, at which float32 is safe."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data, about = data, data.description
+        metric = scaled_row_metric(data.header, about.outputs)
+        self._row_factors = _positive(np.sqrt(metric.diagonal()))[:, None]
+        inverse = scipy.sparse.diags_array(1 / self._row_factors[:, 0])
+        self._metric = inverse @ scipy.sparse.csr_array(metric) @ inverse
+        self._is_diagonal = (
+            abs(self._metric - scipy.sparse.eye_array(inverse.shape[0])).max() < 1e-6
+        )
+        self._logarithmic = None if data.header.input_basis else about.logarithmic
+        first = data.stored_jacobians[0]
+        self.column_factors = np.ones(first.shape[1])
+        if data.header.input_basis is None:
+            self.column_factors = _positive(about.spread.deviations)
+        columns = self._columns(data.parameters[:1])
+        self.unit = float(np.abs(first * self._row_factors * columns).max()) or 1.0
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for some in self._data.batches():
+            batch = some.stored_jacobians[:]
+            m = None if self._logarithmic is None else some.parameters[:]
+            batch *= self._columns(m).astype(batch.dtype)
+            batch *= (self._row_factors / self.unit).astype(batch.dtype)
+            yield batch
+
+    def weigh(self, stack: np.ndarray) -> np.ndarray:
+        """Apply the inner product of the scaled rows to each matrix."""
+        if self._is_diagonal:
+            return stack
+        return np.stack([self._metric @ matrix for matrix in stack], dtype=stack.dtype)
+
+    def _columns(self, m: Any) -> np.ndarray:
+        if self._logarithmic is None:
+            return self.column_factors
+        return self.column_factors * slopes(m, self._logarithmic)[:, None]
 
 
 def _principal_components(
-    data: Dataset, name: _Array, apply_mass: Operator, rank: int, seed: int, passes: int
+    samples: LazyArray, metric: Any, beyond: Basis | None, rank: int, seed: int, passes: int
 ) -> Basis:
-    _require_samples(data, 2)
-    mean = _mean(data, name)
+    mean = samples.mean_row() if beyond is None else beyond.mean
+
+    def rest(rows: np.ndarray) -> np.ndarray:
+        return rows - (mean if beyond is None else beyond.decode(beyond.encode(rows)))
 
     def apply_covariance(block: np.ndarray) -> np.ndarray:
-        centred = (rows - mean for rows in getattr(data, name).blocks())
-        return np.asarray(sum(rows.T @ (rows @ block) for rows in centred)) / (len(data) - 1)
+        rests = map(rest, samples.blocks())
+        return np.asarray(sum(rows.T @ (rows @ block) for rows in rests)) / (len(samples) - 1)
 
-    rank = min(rank, len(data) - 1)
-    values, decoder, encoder = _dominant(
-        apply_covariance, apply_mass, len(mean), rank, seed, passes
-    )
+    rank, sizes = min(rank, len(samples) - 1), np.sqrt(metric.diagonal())
+    values, decoder, encoder = _dominant(apply_covariance, metric.dot, sizes, rank, seed, passes)
     return Basis(encoder, decoder, mean, values)
 
 
+def _in_white_noise(
+    apply: Product, spread: GaussianPrior, rank: int, seed: int, passes: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    sizes = _positive(spread.deviations)
+    return _dominant(apply, spread.apply_covariance, sizes, min(rank, spread.size), seed, passes)
+
+
 def _dominant(
-    apply: Operator, apply_weight: Operator, size: int, rank: int, seed: int, passes: int
+    apply: Product, apply_weight: Product, sizes: np.ndarray, rank: int, seed: int, passes: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the largest eigenvalues of H W, its eigenvectors X with X^T W X = I, and W X.
 
-    This is randomized subspace iteration, which applies H once per pass and never inverts W.
+    This is randomized subspace iteration, which applies H once per pass and never inverts W, so
+    that W may have any rank. `sizes` are the roots of its diagonal, which take the units out.
     """
     if rank < 1 or passes < 2:
         raise InputError(f"A basis needs rank >= 1 and passes >= 2, not {rank} and {passes}.")
-    width = min(size, rank + max(10, rank // 4))
-    image = apply(apply_weight(np.random.default_rng(seed).standard_normal((size, width))))
+    width, sizes = min(len(sizes), rank + max(10, rank // 4)), sizes[:, None]
+    start = np.random.default_rng(seed).standard_normal((len(sizes), width))
+    image = apply(apply_weight(start / sizes))
     for _ in range(passes - 1):
-        vectors = scipy.linalg.qr(image, mode="economic", overwrite_a=True, check_finite=False)[0]
+        vectors = scipy.linalg.qr(image * sizes, mode="economic", check_finite=False)[0] / sizes
         weighted = apply_weight(vectors)
         # The second round removes what the first leaves of W's condition number times rounding.
         for _ in range(2):
-            root = scipy.linalg.cholesky(vectors.T @ weighted)
-            inverse = scipy.linalg.solve_triangular(root, np.eye(width))
-            vectors, weighted = vectors @ inverse, weighted @ inverse
+            squares, turn = scipy.linalg.eigh(vectors.T @ weighted, driver="evd")
+            if not (kept := squares > 1e-13 * squares[-1]).any():
+                raise InputError("The prior lets nothing vary, so there is nothing to learn.")
+            turn = turn[:, kept] / np.sqrt(squares[kept])
+            vectors, weighted = vectors @ turn, weighted @ turn
         image = apply(weighted)
-    values, rotation = scipy.linalg.eigh(weighted.T @ image)
+    values, rotation = scipy.linalg.eigh(weighted.T @ image, driver="evd")
     values, rotation = values[::-1][:rank].clip(min=0.0), rotation[:, ::-1][:, :rank]
     return values, vectors @ rotation, weighted @ rotation
 
 
-def _mean(data: Dataset, name: _Array) -> np.ndarray:
-    return np.asarray(sum(rows.sum(0) for rows in getattr(data, name).blocks())) / len(data)
-
-
-def _identity(block: np.ndarray) -> np.ndarray:
-    return block
+def _positive(sizes: np.ndarray) -> np.ndarray:
+    return np.where(sizes > 0, sizes, 1.0)
 
 
 def _require_samples(data: Dataset, least: int) -> None:

@@ -17,7 +17,10 @@ def covariance_diagonal(
     cancellation. In a banded order the matrix is block tridiagonal, and the diagonal blocks of
     its inverse follow from one sweep down and one up: O(size x bandwidth^2) operations.
     """
-    step = 1e-30 * stiffness.diagonal().min() / weight.diagonal().max()
+    # With a unit diagonal, the step suits rows in any units.
+    scale = scipy.sparse.diags_array(stiffness.diagonal() ** -0.5)
+    stiffness, weight = scale @ stiffness @ scale, scale @ weight @ scale
+    step = 1e-30 / weight.diagonal().max()
     matrix = scipy.sparse.csr_array(stiffness + 1j * step * weight)
     order = scipy.sparse.csgraph.reverse_cuthill_mckee(matrix)
     matrix = matrix[order][:, order]
@@ -34,7 +37,7 @@ def covariance_diagonal(
         gain = matrix[below, block] @ own
         inverse = own + gain.T @ inverse @ gain
         diagonal[order[block]] = inverse.diagonal().imag
-    return -diagonal / step
+    return -diagonal / step * scale.diagonal() ** 2
 
 
 def _blocks(matrix: scipy.sparse.csr_array) -> list[slice]:

@@ -18,8 +18,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from dinokit.data import DinokitError, InputError
 from dinokit.data.support.files import write_atomically
-from dinokit.operators.networks.fno import FNO
-from dinokit.operators.networks.real_fourier import RealFNO
 from dinokit.operators.operator import Operator
 
 SUFFIXES = {"torch": ".pt2", "onnx": ".onnx"}
@@ -105,13 +103,15 @@ class _Differentiated(nn.Module):
 
 def _program(operator: Operator, jacobian: bool) -> torch.export.ExportedProgram:
     operator = copy.deepcopy(operator)
-    if isinstance(operator.reduced.network, FNO):
-        operator.reduced.network = RealFNO(operator.reduced.network)
+    if (for_export := getattr(operator.reduced.network, "for_export", None)) is not None:
+        operator.reduced.network = for_export()
     if jacobian and not hasattr(operator.reduced.network, "value_and_rows"):
         outputs, inputs = operator.reduced.linear.shape
         operator.reduced.network = _Differentiated(operator.reduced.network, inputs, outputs)
     shapes = ({0: torch.export.Dim.DYNAMIC},)
-    example = operator.input_mean.repeat(3, 1)
+    example = torch.tensor(
+        operator.input_basis.decode(np.zeros((3, len(operator.reduced.input_scale))))
+    ).float()
     return torch.export.export(_Exported(operator, jacobian), (example,), dynamic_shapes=shapes)
 
 
@@ -144,10 +144,8 @@ def _compare(operator: Operator, run: _Runner, jacobian: bool) -> None:
         m = torch.tensor(basis.decode(rng.standard_normal((count, basis.rank)))).float()
         expected = operator.value_and_jacobian(m) if jacobian else [operator(m)]
         for ours, theirs in zip(expected, map(torch.as_tensor, run(m)), strict=True):
-            if (
-                ours.shape != theirs.shape
-                or not torch.dist(ours, theirs) <= _TOLERANCE * ours.norm()
-            ):
+            allowed = _TOLERANCE * ours.double().norm()
+            if ours.shape != theirs.shape or not (ours - theirs).double().norm() <= allowed:
                 raise ValueError("the exported file gives other numbers than the operator")
 
 

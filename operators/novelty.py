@@ -1,16 +1,13 @@
 """How far parameters lie from those that an operator was trained on."""
 
-from functools import cached_property
-
 import numpy as np
 
-from dinokit.data.gaussian import GaussianPrior
+from dinokit.data import Prior
+from dinokit.data.basis import logarithms
 from dinokit.operators.operator import Operator
-from dinokit.operators.pairing import gaussian_prior
 
 FAR = 6.0
 """A draw from a Gaussian prior with a million entries is farther once in 500 times."""
-_LARGEST_EXACT, _DRAWS = 10_000, 200
 
 
 class Novelty:
@@ -21,9 +18,9 @@ class Novelty:
     size of the network's input, which a standardized recipe made 1 on its training samples.
     """
 
-    def __init__(self, operator: Operator, *, prior: GaussianPrior | None = None) -> None:
+    def __init__(self, operator: Operator, *, prior: Prior | None = None) -> None:
         self._basis = operator.input_basis
-        self._prior = prior or gaussian_prior(operator, operator.description)
+        self._prior = prior or operator.description.prior
         self._scale = operator.reduced.input_scale.cpu().double().numpy()
 
     @property
@@ -39,14 +36,7 @@ class Novelty:
             return sizes if self.is_known else np.full(len(m), np.nan)
         spread = 2 / (9 * z.shape[1])  # The cube root of a chi-squared variable is nearly normal.
         length = (np.cbrt(np.square(z).mean(axis=1)) - 1 + spread) / np.sqrt(spread)
-        entries = np.abs(m - self._prior.mean) / self._deviations
+        gaussian = self._prior.gaussian
+        entries = np.abs(logarithms(m, self._prior.logarithmic) - gaussian.mean)
+        entries /= np.where(gaussian.deviations > 0, gaussian.deviations, np.inf)
         return np.max([np.abs(z).max(axis=1), length, entries.max(axis=1)], axis=0)
-
-    @cached_property
-    def _deviations(self) -> np.ndarray:
-        """Of each entry. On a large mesh the exact ones would take longer than any prediction."""
-        assert self._prior is not None
-        if self._prior.size <= _LARGEST_EXACT:
-            return np.sqrt(self._prior.variance)
-        white = np.random.default_rng(0).standard_normal((_DRAWS, self._prior.size))
-        return np.sqrt(np.square(self._prior.apply_root(white)).mean(axis=0))

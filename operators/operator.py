@@ -1,5 +1,6 @@
 """The operator: a network between two reduced bases."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dinokit.data import Basis, Description, InputError
+from dinokit.data import Basis, InputError
+from dinokit.data.description import SizedDescription
 from dinokit.operators.networks.choice import Architecture, NetworkFactory, build_network
 from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.networks.rows import value_and_rows
@@ -60,12 +62,13 @@ class Operator(nn.Module):
 
     input_encoder: Tensor
     input_mean: Tensor
+    input_logarithmic: Tensor | None
     output_decoder: Tensor
     output_mean: Tensor
 
     def __init__(self, network: Architecture | NetworkFactory | nn.Module, spaces: Spaces) -> None:
         super().__init__()
-        self.description: Description = spaces.description
+        self.description: SizedDescription = spaces.description
         self.architecture = network if isinstance(network, Architecture) else None
         """None for a user's own network."""
         self.training_record: dict[str, Any] = {}
@@ -76,6 +79,8 @@ class Operator(nn.Module):
             for part in BASIS_PARTS:
                 array = np.array(getattr(basis, part), dtype=np.float32, order="C")
                 self.register_buffer(f"{side}_{part}", torch.from_numpy(array))
+        mask = spaces.input_basis.logarithmic
+        self.register_buffer("input_logarithmic", None if mask is None else torch.tensor(mask))
         ranks = spaces.input_basis.rank, spaces.output_basis.rank
         self.reduced = ReducedOperator(build_network(network, spaces), *ranks)
 
@@ -85,13 +90,23 @@ class Operator(nn.Module):
         return self.description.parameter_coordinates
 
     @property
+    def output_coordinates(self) -> np.ndarray | None:
+        """The sensor or the node of each entry of q, (dQ, dimension), where it is known."""
+        return self.description.output_coordinates
+
+    def describe(self) -> SizedDescription:
+        """Return the named parts of m and q, and the prior."""
+        return self.description
+
+    @property
     def input_basis(self) -> Basis:
-        """The basis of m, in float64. Under a prior, its coordinates are standard normal."""
-        return self._basis("input")
+        """The basis of m, in float64. Under a Gaussian prior coordinates are standard normal."""
+        mask = None if self.input_logarithmic is None else self.input_logarithmic.cpu().numpy()
+        return replace(self._basis("input"), logarithmic=mask)
 
     @property
     def output_basis(self) -> Basis:
-        """The basis of q, in float64, orthonormal in the outputs' norm."""
+        """The basis of q, in float64, orthogonal in the outputs' norm."""
         return self._basis("output")
 
     def forward(self, m: Tensor | np.ndarray, directions: Tensor | None = None) -> Any:
@@ -101,7 +116,7 @@ class Operator(nn.Module):
             q = self.decode(self.reduced(z.reshape(-1, z.shape[-1])))
             return q.reshape(*z.shape[:-1], q.shape[-1])
         y, rows = self.reduced(z, self._full_precision(directions, self.output_decoder))
-        return self.decode(y), self._full_precision(rows, self.input_encoder.T)
+        return self.decode(y), self._by_m(self._full_precision(rows, self.input_encoder.T), m)
 
     def jacobian(self, m: Tensor | np.ndarray) -> Tensor:
         """Return J = dq/dm, (..., dQ, dM)."""
@@ -124,7 +139,7 @@ class Operator(nn.Module):
             jacobian = self._full_precision(rows, self.input_encoder.T)
         jacobian = self._full_precision(decoder, jacobian) if is_field else jacobian
         q = self.decode(y).reshape(*z.shape[:-1], outputs)
-        return q, jacobian.reshape(*q.shape, len(self.input_mean))
+        return q, self._by_m(jacobian.reshape(*q.shape, len(self.input_mean)), m)
 
     def encode(self, m: Tensor | np.ndarray) -> Tensor:
         """Return the reduced coordinates z of parameters."""
@@ -134,11 +149,21 @@ class Operator(nn.Module):
                 f"The parameters have the shape {tuple(m.shape)}. This operator takes "
                 f"(batch, {len(mean)}): one value for each row of `parameter_coordinates`."
             )
-        return self._full_precision((m.to(mean.device) - mean).to(mean.dtype), self.input_encoder)
+        m = m.to(mean.device)
+        if (mask := self.input_logarithmic) is not None:
+            m = torch.where(mask, torch.where(mask, m, 1.0).log(), m)
+        return self._full_precision((m - mean).to(mean.dtype), self.input_encoder)
 
     def decode(self, y: Tensor) -> Tensor:
         """Return the outputs with the reduced coordinates y."""
         return self.output_mean + self._full_precision(y, self.output_decoder.T)
+
+    def _by_m(self, rows: Tensor, m: Tensor | np.ndarray) -> Tensor:
+        """Turn derivatives by the logarithms of some entries into derivatives by m."""
+        if (mask := self.input_logarithmic) is None:
+            return rows
+        m = (m if isinstance(m, Tensor) else torch.tensor(m)).to(rows)
+        return rows / torch.where(mask, m, 1.0)[..., None, :]
 
     def _basis(self, side: str) -> Basis:
         buffers = (self.get_buffer(f"{side}_{part}") for part in BASIS_PARTS)

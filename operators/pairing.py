@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dinokit.data import Description, InputError
-from dinokit.data.gaussian import GaussianPrior, SparsePrior
-from dinokit.data.model import Model, SolveError
+from dinokit.data import Description, GaussianPrior, InputError
+from dinokit.data.model import Model, SolveError, describe
 from dinokit.operators.operator import Operator
 
 
@@ -19,25 +18,9 @@ def try_to_solve(model: Model, m: np.ndarray) -> Any | None:
     return at_m if np.isfinite(at_m.value).all() else None
 
 
-def description_of(model: Operator | Model) -> Description:
-    """Return what an operator or a true model tells about its spaces, which may be nothing."""
-    if isinstance(model, Operator):
-        return model.description
-    if not hasattr(model, "linearize"):
-        raise InputError(
-            f"A {type(model).__name__} is neither an operator nor a model with `linearize(m)`. "
-            "Give the result of `load_operator` or `load_problem`."
-        )
-    return model.describe() if hasattr(model, "describe") else Description()
-
-
-def gaussian_prior(model: Operator | Model, about: Description) -> GaussianPrior | None:
-    """Return the prior of a model with the description `about`, if it is known to be Gaussian."""
-    if isinstance(own := getattr(model, "prior", None), GaussianPrior):
-        return own
-    if about.prior_mean is None or about.prior_stiffness is None or about.prior_weight is None:
-        return None
-    return SparsePrior(about.prior_mean, about.prior_stiffness, about.prior_weight)
+def gaussian_prior(about: Description) -> GaussianPrior | None:
+    """Return a description's prior, if it is Gaussian."""
+    return about.prior.latent if about.prior is not None and about.prior.is_gaussian else None
 
 
 class Models:
@@ -51,16 +34,16 @@ class Models:
     ) -> None:
         self.operator = model if isinstance(model, Operator) else None
         self.truth = correct if isinstance(model, Operator) else model
-        self.description = description_of(model)
+        self.description = describe(model)
         self.prior = prior
         if correct is not None:
             if self.operator is None or isinstance(correct, Operator):
                 raise InputError("Give the operator first, and the true model as `correct`.")
-            about = description_of(correct)
+            about = describe(correct)
             _require_same_points(self.description, about)
-            self.prior = self.prior or gaussian_prior(correct, about)
+            self.prior = self.prior or gaussian_prior(about)
         self.has_operators_prior = self.prior is None
-        self.prior = self.prior or gaussian_prior(model, self.description)
+        self.prior = self.prior or gaussian_prior(self.description)
         size = self.parameter_size
         if self.prior is not None and size not in (None, len(self.prior.mean)):
             raise InputError(
@@ -112,9 +95,8 @@ def require_outputs(value: np.ndarray, size: int) -> np.ndarray:
 
 
 def _require_same_points(ours: Description, theirs: Description) -> None:
-    for side, what in (("parameter", "mesh"), ("output", "set of sensors")):
-        if cause := ours.difference(theirs, side):
-            raise InputError(
-                f"The problem has another {what} than the operator: {cause}. Build it with the "
-                "settings that `dinokit info` shows for the model."
-            )
+    if cause := ours.difference(theirs):
+        raise InputError(
+            f"Compared with the operator, the problem has {cause}. Build it with the settings that "
+            "`dinokit info` shows for the model."
+        )

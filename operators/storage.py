@@ -4,17 +4,18 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from dinokit.data import Basis, Description
-from dinokit.data.store.flattening import flatten, unflatten
 from dinokit.data.store.model_file import model_path, read_model, write_tree
+from dinokit.data.store.records import as_stored
 from dinokit.data.support.errors import ModelFileError
 from dinokit.operators.devices import choose_device
 from dinokit.operators.networks.choice import Architecture, NetworkFactory
 from dinokit.operators.networks.geometry import Spaces
-from dinokit.operators.operator import BASIS_PARTS, Operator
+from dinokit.operators.networks.probing import probe, responds_as
+from dinokit.operators.operator import Operator
 
 
 def save_operator(operator: Operator, path: str | os.PathLike[str]) -> None:
@@ -40,15 +41,21 @@ def load_operator(
 
 def operator_tree(operator: Operator) -> dict[str, Any]:
     """Return everything that makes up an operator."""
-    architecture = operator.architecture
-    return {
+    architecture, reduced = operator.architecture, operator.reduced
+    tree: dict[str, Any] = {
         "architecture": None if architecture is None else dict(architecture),
-        "network_class": type(operator.reduced.network).__name__,
+        "network_class": type(reduced.network).__name__,
         "training": operator.training_record,
         "seen": operator.seen,
-        "spaces": flatten("description", operator.description),
-        "weights": dict(operator.state_dict()),
+        "description": as_stored(operator.description),
+        "scalings": dict(reduced.named_buffers(recurse=False)),
+        "network": dict(reduced.network.state_dict()),
     }
+    for side, basis in (("input", operator.input_basis), ("output", operator.output_basis)):
+        tree[f"{side}_basis"] = basis.astype(np.float32)
+    if architecture is None:
+        tree["probe"] = probe(reduced.network, len(reduced.input_scale))
+    return tree
 
 
 def operator_from_tree(
@@ -63,19 +70,22 @@ def operator_from_tree(
             "network or the function that builds it: load_operator(path, network=...), or "
             "--network FILE.py:FUNCTION."
         )
-    weights = tree["weights"]
-    inputs, outputs = (
-        Basis(*(weights[f"{side}_{part}"].double().numpy() for part in BASIS_PARTS))
-        for side in ("input", "output")
-    )
-    spaces = Spaces(unflatten("description", Description, tree["spaces"]), inputs, outputs)
+    inputs, outputs = (tree[f"{side}_basis"].astype(np.float64) for side in ("input", "output"))
+    about = tree["description"].sized(len(inputs.mean), len(outputs.mean))
+    weights = tree["scalings"] | {f"network.{name}": a for name, a in tree["network"].items()}
     with torch.random.fork_rng(devices=[]):
-        operator = Operator(network, spaces).float()
+        operator = Operator(network, Spaces(about, inputs, outputs)).float()
         try:
-            operator.load_state_dict(weights)
+            operator.reduced.load_state_dict(weights)
         except RuntimeError as error:
             raise ModelFileError(
                 f"The weights in {path} do not fit this network. {error}"
             ) from None
+    if "probe" in tree and not responds_as(operator.reduced.network, tree["probe"], "loop" in tree):
+        raise ModelFileError(
+            f"With the weights in {path}, your {tree['network_class']} gives other values than it "
+            "did in training, so its code has changed. Restore that code, or train again in a new "
+            "folder."
+        )
     operator.training_record, operator.seen = tree["training"], tree["seen"]
     return operator

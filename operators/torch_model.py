@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dinokit.data import Description, InputError
-from dinokit.data.model import Model
-from dinokit.operators.pairing import description_of
+from dinokit.data import Description, InputError, Prior
+from dinokit.data.model import Model, describe
 
 _KEPT_WITHOUT_GRADIENT = 64
 
@@ -21,7 +20,8 @@ class TorchModel(nn.Module):
     Reverse mode takes adjoint solves and forward mode tangent solves, also under `torch.func`,
     where the directions at one parameter become one block. Solves run on the CPU in float64, and
     results have the input's type and device. A model has no second derivatives, so these are
-    central differences of its first, with a step of `difference_step` times max(1, max |m|).
+    central differences of its first, with a step of `difference_step` standard deviations of the
+    prior or, without one of dinokit's priors, of so many times max(1, max |m|).
     """
 
     def __init__(self, model: Model, *, difference_step: float = 1e-4) -> None:
@@ -32,7 +32,7 @@ class TorchModel(nn.Module):
     @cached_property
     def description(self) -> Description:
         """The model's mesh, nodes and prior."""
-        return description_of(self.model)
+        return describe(self.model)
 
     @property
     def parameter_coordinates(self) -> np.ndarray | None:
@@ -184,9 +184,16 @@ def _apply(at_m: Any, rows: np.ndarray, adjoint: bool) -> np.ndarray:
 
 def _change(m: Tensor, dm: Tensor, v: Tensor, solutions: _Solutions, adjoint: bool) -> Tensor:
     """Return the derivative of `_Apply` along dm, by a central difference."""
-    length = dm.detach().abs().amax(dim=-1, keepdim=True)
-    step = solutions.step * m.detach().abs().amax(dim=-1, keepdim=True).clamp(min=1.0)
-    step = step / torch.where(length > 0, length, 1.0)
+    sizes = m.detach().abs().amax(dim=-1, keepdim=True).clamp(min=1.0)
+    if isinstance(prior := getattr(solutions.model, "prior", None), Prior):
+        deviations = torch.tensor(prior.gaussian.deviations).to(m)
+        if prior.logarithmic is not None:
+            deviations = deviations * torch.where(
+                torch.tensor(prior.logarithmic).to(m.device), m.detach(), 1.0
+            )
+        sizes = torch.where(deviations > 0, deviations, sizes)
+    length = (dm.detach() / sizes).abs().amax(dim=-1, keepdim=True)
+    step = solutions.step / torch.where(length > 0, length, 1.0)
     nearby = _Solutions(solutions.model, solutions.step, keep_all=False)
     after, before = (_Apply.apply(m + h * dm, v, nearby, adjoint) for h in (step, -step))
     return (after - before) / (2 * step)

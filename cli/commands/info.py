@@ -41,6 +41,7 @@ def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:
     header, size = data.header, sum(file.stat().st_size for file in path.glob("*.h5"))
     bases = {"input": header.input_basis, "output": header.output_basis}
     reduced = [f"{basis.rank} {side} directions" for side, basis in bases.items() if basis]
+    reduced += [f"{header.random_rows} random rows"] if header.random_rows else []
     form = f"in {' and '.join(reduced)}" if reduced else "whole"
     record = {
         "kind": "dataset",
@@ -49,6 +50,7 @@ def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:
         "failed_samples": list(data.failures),
         "parameters": data.parameters.shape[1],
         "outputs": data.outputs.shape[1],
+        **_parts(data.description),
         "jacobians": form if data.has_jacobians else "none",
         "jacobian_norm": data.description.jacobian_norm,
         "shards": len(data.shards),
@@ -58,6 +60,13 @@ def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:
     show_record(record | ({"verified": True} if verify else {}), as_json=as_json)
     for index, reason in [] if as_json else list(data.failures.items())[:_FAILURES_SHOWN]:
         say(f"Sample {index} failed: {reason}")
+
+
+def _parts(about: Any) -> dict[str, Any]:
+    spaces = {"parameter_parts": about.parameters, "output_parts": about.outputs}
+    named = {key: space for key, space in spaces.items() if space and not space.is_anonymous}
+    parts = {key: {part.name: part.summary for part in space} for key, space in named.items()}
+    return parts | {"prior": about.prior and type(about.prior).__name__}
 
 
 def _verify(path: Path) -> None:
@@ -81,16 +90,17 @@ def _verify(path: Path) -> None:
 def _model_record(path: Path) -> dict[str, Any]:
     from dinokit.data.store.model_file import model_path, network_weights, read_model
 
-    tree = read_model(file := model_path(path))
-    weights, training = tree["weights"], dict(tree["training"])
+    tree = read_model(file := model_path(path), matrices=False)
+    training = dict(tree["training"])
     (parameters, inputs), (outputs, rank) = (
-        weights[f"{side}_encoder"].shape for side in ("input", "output")
+        tree[f"{side}_basis"].encoder.shape for side in ("input", "output")
     )
     return {
         "kind": "checkpoint" if "loop" in tree else "model",
         "file": str(file),
         "parameters": parameters,
         "outputs": outputs,
+        **_parts(tree["description"]),
         "input_rank": inputs,
         "output_rank": rank,
         "network": tree["architecture"] or tree["network_class"],

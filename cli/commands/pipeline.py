@@ -27,7 +27,7 @@ def run(
     ] = None,
     optimizer: options.Optimizer = None,
     epochs: options.Epochs = None,
-    compare: Annotated[bool, Option(help="Also train without the Jacobian loss.")] = True,
+    compare: Annotated[bool, Option(help="Also train without any Jacobians.")] = True,
     seed: options.Seed = None,
     device: options.Device = None,
     set_: options.Set = None,
@@ -66,7 +66,8 @@ def _train_and_report(data: Dataset, out: Path, settings: dict[str, Any], compar
     with_jacobians = first.operator.training_record["jacobian_loss"] != "none"
     results = {"with Jacobians" if with_jacobians else "without Jacobians": first}
     if compare and with_jacobians:
-        folder, changed = out / "model-without-jacobians", settings | {"jacobian_loss": "none"}
+        folder = out / "model-without-jacobians"
+        changed = settings | {"jacobian_loss": "none", "input_basis": "kle"}
         results["without Jacobians"] = make_operator(data, folder, changed, " without Jacobians")
     plot_training(out / "plots", data, results)
     tests = {label: result.test for label, result in results.items() if result.test is not None}

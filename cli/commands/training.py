@@ -94,6 +94,14 @@ def show_evaluation(found: Evaluation, *, as_json: bool = False) -> None:
         show_record(summary, as_json=True)
         return
     worst = summary.pop("worst_samples")
+    parts = summary.pop("parts", {})
     show_record(summary)
+    if parts:
+        say("\nThe errors above are those of the worst part. Each part:")
+        _show_table([{"part": name} | errors for name, errors in parts.items()])
     say("\nThe worst samples:")
-    show_rows([{key.replace("_", " "): value for key, value in row.items()} for row in worst])
+    _show_table(worst)
+
+
+def _show_table(rows: list[dict[str, Any]]) -> None:
+    show_rows([{key.replace("_", " "): value for key, value in row.items()} for row in rows])

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from dinokit.cli.output import inference_plots
-from dinokit.data import Description
-from dinokit.data.store.paraview import FieldWriter
+from dinokit.data import Space
+from dinokit.data.store.paraview import remove_parts, write_parts
 from dinokit.data.store.results import write_columns
 from dinokit.data.support.figures import write_figure
 from dinokit.data.support.files import all_or_none, discard
@@ -26,9 +26,7 @@ def write_posterior(out: Path, posterior: Posterior) -> None:
         if number < _SAMPLES_FOR_PARAVIEW:
             fields[f"sample_{number}"] = sample
     known = {name: values for name, values in fields.items() if values is not None}
-    _write_fields(
-        out / "posterior.vtu", known, posterior.parameter_coordinates, posterior.description
-    )
+    _write_fields(out / "posterior.vtu", known, posterior.description.parameters)
     for name, draw in inference_plots.POSTERIOR_FIGURES.items():
         if (figure := draw(posterior)) is None:
             discard(out / "plots" / f"{name}.png")
@@ -46,14 +44,12 @@ def write_statistics(out: Path, found: OutputStatistics) -> None:
     }
     points = found.description.output_coordinates
     write_columns(out / "statistics.csv", points, columns)
-    _write_fields(out / "statistics.vtu", columns, points, found.description)
+    _write_fields(out / "statistics.vtu", columns, found.description.outputs)
     write_figure(inference_plots.statistics_figure(found), out / "plots" / "statistics.png")
 
 
-def _write_fields(
-    path: Path, fields: dict[str, np.ndarray], nodes: np.ndarray | None, about: Description
-) -> None:
-    if nodes is None or nodes.shape[1] > 3:
-        discard(path)
+def _write_fields(path: Path, fields: dict[str, np.ndarray], space: Space | None) -> None:
+    if space is None or (space.is_anonymous and space.coordinates is None):
+        remove_parts(path)
     else:
-        FieldWriter(nodes, about).write(path, fields)
+        write_parts(path, space, fields)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from matplotlib.figure import Figure
 
-from dinokit.cli.output.training_plots import draw_field
-from dinokit.data import Description
+from dinokit.cli.output.part_plots import parts_figure
 from dinokit.data.support.figures import panels
 from dinokit.operators import OutputStatistics, Posterior
 
@@ -20,7 +19,7 @@ def estimate_figure(posterior: Posterior) -> Figure:
         fields["Posterior mean"] = posterior.mean
     if posterior.variance is not None:
         fields["Posterior standard deviation"] = np.sqrt(posterior.variance)
-    return _fields_figure(fields, posterior.parameter_coordinates, posterior.description)
+    return parts_figure(fields, posterior.description.parameters, posterior.description.outputs)
 
 
 def samples_figure(posterior: Posterior) -> Figure | None:
@@ -29,7 +28,7 @@ def samples_figure(posterior: Posterior) -> Figure | None:
         return None
     some = posterior.samples[:: max(1, len(posterior.samples) // 3)][:3]
     fields = {f"Posterior sample {number}": sample for number, sample in enumerate(some, 1)}
-    return _fields_figure(fields, posterior.parameter_coordinates, posterior.description)
+    return parts_figure(fields, posterior.description.parameters, posterior.description.outputs)
 
 
 def fit_figure(posterior: Posterior) -> Figure:
@@ -79,7 +78,7 @@ def statistics_figure(found: OutputStatistics) -> Figure:
     about = found.description
     if about.output_mass is not None:
         fields = {"Mean": found.mean, "Standard deviation": np.sqrt(found.variance)}
-        return _fields_figure(fields, about.output_coordinates, about)
+        return parts_figure(fields, about.outputs)
     figure, (left, right) = panels(2)
     left.plot(found.mean, "k.", label="mean", zorder=3)
     if len(found.levels) > 1:
@@ -91,17 +90,4 @@ def statistics_figure(found: OutputStatistics) -> Figure:
     left.legend(ncols=4, loc="upper center", fontsize="small", columnspacing=0.8)
     right.plot(np.sqrt(found.variance), ".")
     right.set(title="Standard deviation", xlabel="sensor", ylim=(0, None))
-    return figure
-
-
-def _fields_figure(
-    fields: dict[str, np.ndarray], nodes: np.ndarray | None, about: Description
-) -> Figure:
-    figure, row = panels(len(fields))
-    sensors = about.output_coordinates if about.output_mass is None else None
-    for axes, (title, values) in zip(row, fields.items(), strict=True):
-        draw_field(axes, values, nodes, about)
-        axes.set_title(title)
-        if sensors is not None and nodes is not None and nodes.shape[1] == sensors.shape[1] == 2:
-            axes.scatter(*sensors.T, s=8, c="white", edgecolors="black", linewidths=0.5)
     return figure

@@ -10,11 +10,11 @@ import h5py
 import numpy as np
 
 from dinokit.cli.output.display import file_size
-from dinokit.data import Description, InputError
+from dinokit.data import Description, InputError, Part, Space
+from dinokit.data.model import describe
 from dinokit.data.store.lazy import LazyArray
 from dinokit.data.support.files import PARTIAL, all_or_none, discard, publishing, writing
 from dinokit.data.support.progress import Progress
-from dinokit.operators.pairing import description_of
 from dinokit.operators.prediction import Prediction, predict_in_batches
 
 PREDICTIONS = "predictions.h5"
@@ -33,15 +33,15 @@ def write_predictions(
     progress: Progress,
 ) -> None:
     """Write one file or a folder. Results pass through the disk, so they may exceed memory."""
-    about, suffix = description_of(model), out.suffix.lower()
+    about, suffix = describe(model), out.suffix.lower()
     is_folder = suffix not in FILE_SUFFIXES
     if jacobians and suffix in (".npy", ".csv"):
         raise InputError(f"A {suffix} file holds only the outputs. For Jacobians give .h5 or .npz.")
     if fields and not is_folder:
         raise InputError("ParaView's files need a folder as --out.")
-    if fields and about.parameter_coordinates is None and about.output_coordinates is None:
+    if fields and not (_placed(about.parameters) or _placed(about.outputs)):
         raise InputError("This model has no coordinates, so ParaView could not draw its fields.")
-    is_field = about.output_mass is not None
+    is_field = about.outputs is not None and about.outputs.has_fields
     place = next(folder for folder in (out, *out.absolute().parents) if folder.is_dir())
     with writing(out), tempfile.TemporaryDirectory(PARTIAL, ".", place) as name:
         batches = predict_in_batches(model, rows, jacobians=jacobians)
@@ -108,21 +108,29 @@ def _mapped(array: h5py.Dataset) -> np.ndarray:
 def _remove_earlier(out: Path) -> None:
     discard(out / "outputs.csv")
     for name in _FIELD_FILES:
-        for path in (out / f"{name}.pvd", *out.glob(f"fields/{name}-*.vtu")):
+        patterns = f"{name}.pvd", f"{name}-*.pvd", f"fields/{name}-*.*", f"fields/{name}-*/*.vtu"
+        for path in [path for pattern in patterns for path in out.glob(pattern)]:
             discard(path)
+
+
+def _placed(space: Space | None) -> list[Part]:
+    return [part for part in space or () if (part.nodal or part).points is not None]
 
 
 def _write_fields(
     out: Path, parameters: Any, outputs: Any, about: Description, progress: Progress
 ) -> None:
-    from dinokit.data.store.paraview import FieldWriter, write_series
+    """Write each part as a series over the samples or, if it has times, as a series for each."""
+    from dinokit.data.store.paraview import PartWriter, part_path, write_series
 
-    sides = ("m", parameters, about.parameter_coordinates), ("q", outputs, about.output_coordinates)
-    for name, (symbol, rows, nodes) in zip(_FIELD_FILES, sides, strict=True):
-        if nodes is not None:
-            writer = FieldWriter(nodes, about)
-            files = [out / "fields" / f"{name}-{row:06}.vtu" for row in range(len(rows))]
+    sides = (parameters, about.parameters), (outputs, about.outputs)
+    for name, (rows, space) in zip(_FIELD_FILES, sides, strict=True):
+        for part in _placed(space):
+            assert space is not None
+            writer, series = PartWriter(part), part_path(out / f"{name}.pvd", space, part)
+            files = [out / "fields" / f"{series.stem}-{row:06}.vtu" for row in range(len(rows))]
             for row, file in enumerate(files):
-                writer.write(file, {symbol: rows[row]})
-                progress(f"Writing {name}", row + 1, len(files))
-            write_series(out / f"{name}.pvd", files)
+                writer.write(file, {part.name: rows[row][part.entries]})
+                progress(f"Writing {series.stem}", row + 1, len(files))
+            if part.times is None:
+                write_series(series, files)

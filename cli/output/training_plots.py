@@ -1,15 +1,15 @@
 """The pictures that `train` and `run` leave."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import scipy
 import torch
 from matplotlib.figure import Figure
 
-from dinokit.data import Dataset, Description
+from dinokit.cli.output.part_plots import draw_part, shown_parts
+from dinokit.data import Dataset, Space
 from dinokit.data.support.figures import finish, panels, write_figure
 from dinokit.operators import Operator, TrainingResult
 
@@ -27,47 +27,22 @@ def plot_training(folder: Path, data: Dataset, results: Mapping[str, TrainingRes
         write_figure(prediction_figure(test, results), folder / "predictions.png")
 
 
-def draw_field(axes: Any, values: np.ndarray, nodes: np.ndarray | None, mesh: Description) -> None:
-    """Draw nodal values, or a vector's length at each node. In 3D, draw a slab across z."""
-    if nodes is None or nodes.shape[1] == 1:
-        place = np.arange(len(values)) if nodes is None else nodes[:, 0]
-        axes.plot(place, values, ".", markersize=3)
-        axes.set_xlabel("entry" if nodes is None else "x")
-        return
-    points, node = np.unique(nodes, axis=0, return_inverse=True)
-    is_scalar = len(points) == len(nodes)
-    values = np.bincount(node, values) if is_scalar else np.sqrt(np.bincount(node, values**2))
-    if mesh.mesh_points is not None and mesh.mesh_cells is not None and points.shape[1] == 2:
-        cells = mesh.mesh_cells
-        triangles = cells if cells.shape[1] == 3 else np.vstack([cells[:, :3], cells[:, 1:]])
-        at_vertices = values[scipy.spatial.KDTree(points).query(mesh.mesh_points)[1]]
-        picture = axes.tripcolor(*mesh.mesh_points.T, triangles, at_vertices, shading="gouraud")
-    else:
-        depth = np.abs(points[:, 2:] - np.median(points[:, 2:], axis=0)).sum(axis=1)
-        slab = depth <= np.quantile(depth, 0.2)
-        picture = axes.scatter(*points[slab, :2].T, c=values[slab], s=25)
-    axes.set(aspect="equal", xlabel="x", ylabel="y", xmargin=0, ymargin=0)
-    axes.figure.colorbar(picture, ax=axes, label=None if is_scalar else "magnitude")
-
-
 def sample_figure(data: Dataset) -> Figure:
-    """One parameter, and its state with the sensors, or its outputs if no state was kept."""
-    figure, (left, right) = panels(2)
+    """Each part of one parameter, and of its state or, if no state was kept, of its outputs."""
     about, example = data.description, data.header.example
-    parameter = data.parameters[0] if example is None else example.parameter
-    draw_field(left, parameter, about.parameter_coordinates, about)
-    left.set_title("A parameter m")
-    if example is None or about.state_coordinates is None:
-        draw_field(right, data.outputs[0], None, about)
-        right.set_title("The outputs q of the first sample")
-        return figure
-    draw_field(right, example.state, about.state_coordinates, about)
-    sensors = about.output_coordinates if about.output_mass is None else None
-    if sensors is not None and sensors.shape[1] > 1:
-        right.scatter(*sensors[:, :2].T, s=12, c="white", edgecolors="black", linewidths=0.6)
-        right.set_title("Its state u, and the sensors")
+    sides: list[tuple[str, Space, np.ndarray, Space | None]]
+    if example is None or about.state is None or about.state.size != len(example["state"]):
+        sides = [("The parameter", about.parameters, data.parameters[0], None)]
+        sides += [("The output", about.outputs, data.outputs[0], None)]
     else:
-        right.set_title("Its state u")
+        sides = [("The parameter", about.parameters, example["parameter"], None)]
+        sides += [("The state", about.state, example["state"], about.outputs)]
+    shown = [(*side, part) for side in sides for part in shown_parts(side[1])]
+    figure, row = panels(min(len(shown), 4), math.ceil(len(shown) / 4))
+    for axes in row[len(shown) :]:
+        axes.remove()
+    for axes, (title, _, values, sensors, part) in zip(row, shown, strict=False):
+        draw_part(axes, part, values[part.entries], f"{title} {part.name}", sensors)
     return figure
 
 
@@ -104,18 +79,21 @@ def learning_figure(results: Mapping[str, TrainingResult]) -> Figure:
 
 def prediction_figure(test: Dataset, results: Mapping[str, TrainingResult]) -> Figure:
     """Predicted against true outputs of held-out samples, and their differences."""
-    figure, (left, right) = panels(2)
-    some = test.subset(slice(100))
-    true = some.outputs[:].ravel()
-    shown = np.random.default_rng(0).permutation(len(true))[:_POINTS_SHOWN]
-    for number, (label, result) in enumerate(results.items()):
-        with torch.no_grad():
-            predicted = result.operator(some.parameters[:]).cpu().numpy().ravel()[shown]
-        style = {"markersize": 2, "label": label, "zorder": 10 - number}
-        left.plot(true[shown], predicted, ".", **style)
-        right.plot(true[shown], predicted - true[shown], ".", **style)
-    left.set(title="Held-out outputs", xlabel="true", ylabel="predicted")
-    right.set(title="Their errors", xlabel="true", ylabel="predicted - true")
-    finish(left)
-    finish(right)
+    some, space = test.subset(slice(100)), next(iter(results.values())).operator.description.outputs
+    with torch.no_grad():
+        found = {k: v.operator(some.parameters[:]).cpu().numpy() for k, v in results.items()}
+    parts, outputs = shown_parts(space), some.outputs[:]
+    figure, every = panels(2, len(parts))
+    for part, left, right in zip(parts, every[::2], every[1::2], strict=True):
+        shown = np.random.default_rng(0).permutation(len(some) * part.size)[:_POINTS_SHOWN]
+        true = outputs[:, part.entries].ravel()[shown]
+        for number, (label, rows) in enumerate(found.items()):
+            predicted = rows[:, part.entries].ravel()[shown]
+            style = {"markersize": 2, "label": label, "zorder": 10 - number}
+            left.plot(true, predicted, ".", **style)
+            right.plot(true, predicted - true, ".", **style)
+        left.set(title=f"Held-out outputs {part.name}", xlabel="true", ylabel="predicted")
+        right.set(title="Their errors", xlabel="true", ylabel="predicted - true")
+        finish(left)
+        finish(right)
     return figure

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from dinokit.data.description import Description
-from dinokit.data.store.flattening import digest
+from dinokit.data.basis import slopes
+from dinokit.data.description import SizedDescription
 from dinokit.data.store.header import Header, read_header
 from dinokit.data.store.lazy import BLOCK_BYTES, LazyArray, row_slices
+from dinokit.data.store.records import digest
 from dinokit.data.store.shards import Shard, open_shard, shard_paths
 from dinokit.data.support.errors import DatasetError
 
@@ -27,6 +28,8 @@ class Dataset:
 
     path: Path
     header: Header
+    description: SizedDescription
+    """The named parts of the parameters and outputs, and the prior."""
     shards: Sequence[Shard]
     indices: np.ndarray
     """The sample index of each row."""
@@ -39,16 +42,12 @@ class Dataset:
         return len(self.indices)
 
     def __getitem__(self, row: int) -> dict[str, np.ndarray]:
-        names = ["parameters", "outputs"] + ["jacobians"] * self.has_jacobians
+        derivatives = ["directions", "jacobian_rows"] if self.header.random_rows else ["jacobians"]
+        names = ["parameters", "outputs"] + derivatives * self.has_jacobians
         return {name: getattr(self, name)[row] for name in names}
 
     def __repr__(self) -> str:
         return f"<Dataset of {len(self)} samples in {self.path}>"
-
-    @property
-    def description(self) -> Description:
-        """The mesh, the nodes, the inner products and the prior."""
-        return self.header.description
 
     @property
     def parameter_coordinates(self) -> np.ndarray | None:
@@ -79,17 +78,34 @@ class Dataset:
 
     @property
     def jacobian_rows(self) -> LazyArray:
-        """(samples, rows, dM): a row per output, or per vector of the header's output basis."""
+        """(samples, rows, dM): a row per output, per output basis vector or per direction."""
         stored, basis = self.stored_jacobians, self.header.input_basis
         if basis is None:
             return stored
         encoder = basis.encoder.T.astype(stored.dtype)
         shape = (*stored.shape[:2], encoder.shape[1])
-        return LazyArray(shape, stored.dtype, lambda rows: stored[rows] @ encoder)
+
+        def read(rows: np.ndarray) -> np.ndarray:
+            whole = stored[rows] @ encoder
+            if basis.logarithmic is not None:
+                whole /= slopes(self.parameters[rows], basis.logarithmic)[:, None]
+            return whole
+
+        return LazyArray(shape, stored.dtype, read)
+
+    @property
+    def directions(self) -> LazyArray | None:
+        """(samples, rows, dQ): with random rows, the V for which `jacobian_rows` are V J."""
+        return self._stored("directions") if "directions" in self._layout else None
 
     @property
     def jacobians(self) -> LazyArray:
-        """(samples, dQ, dM), however they are stored."""
+        """(samples, dQ, dM), in whichever bases they are stored."""
+        if self.header.random_rows:
+            raise DatasetError(
+                f"{self.path} keeps only a few random combinations of each Jacobian's rows. Read "
+                "`jacobian_rows` and `directions`, or generate it again without `random_rows`."
+            )
         reduced, basis = self.jacobian_rows, self.header.output_basis
         if basis is None:
             return reduced
@@ -99,7 +115,10 @@ class Dataset:
 
     @property
     def jacobian_norms(self) -> LazyArray | None:
-        """The full-space norm |J C^(1/2)| of each Jacobian that is stored in a basis."""
+        """The full-space norm |J C^(1/2)| of each Jacobian that is stored in a basis.
+
+        Where the outputs have several parts, each has a column.
+        """
         return self._stored("jacobian_norms") if "jacobian_norms" in self._layout else None
 
     @property
@@ -125,6 +144,7 @@ class Dataset:
         """Cut the rows into subsets that take about `size` bytes when read with `jacobian_rows`."""
         arrays = [self.parameters, self.outputs]
         arrays += [self.jacobian_rows] if self.has_jacobians else []
+        arrays += [] if self.directions is None else [self.directions]
         return map(self.subset, row_slices(len(self), sum(a.row_bytes for a in arrays), size))
 
     @property
@@ -168,8 +188,10 @@ def join_shards(folder: Path, header: Header, shards: Sequence[Shard]) -> Datase
                 f"{shard.path} and {filled[0].path.name} hold arrays of different shapes. "
                 "Make the dataset again in a new folder."
             )
+    about = cast(SizedDescription, header.description)
     if filled:
-        _require_fit(filled[0], header)
+        about = about.sized(*(filled[0].layout[name][0][0] for name in ("parameters", "outputs")))
+        _require_fit(filled[0], header, about)
     counts = np.array([len(shard.indices) for shard in filled], dtype=np.int64)
     every = np.concatenate([counts[:0], *(shard.indices for shard in filled)])
     indices, first = np.unique(every, return_index=True)
@@ -177,15 +199,19 @@ def join_shards(folder: Path, header: Header, shards: Sequence[Shard]) -> Datase
     solved = set(indices.tolist())
     failures = {i: why for shard in shards for i, why in shard.failures.items() if i not in solved}
     rows = first - (np.cumsum(counts) - counts)[shard_of]
-    return Dataset(folder, header, filled, indices, dict(sorted(failures.items())), shard_of, rows)
+    failures = dict(sorted(failures.items()))
+    return Dataset(folder, header, about, filled, indices, failures, shard_of, rows)
 
 
-def _require_fit(shard: Shard, header: Header) -> None:
+def _require_fit(shard: Shard, header: Header, about: SizedDescription) -> None:
     shapes = {name: shape for name, (shape, _) in shard.layout.items()}
-    sides = (header.output_basis, "outputs"), (header.input_basis, "parameters")
-    wanted = tuple(shapes[name][0] if basis is None else basis.rank for basis, name in sides)
-    if shapes.get("jacobians", wanted) != wanted:
-        raise DatasetError(
-            f"The Jacobians in {shard.path} have the shape {shapes['jacobians']}, and must have "
-            f"{wanted}. Make the dataset again in a new folder."
-        )
+    rows = header.output_basis.rank if header.output_basis else about.outputs.size
+    rows = shapes.get("directions", (rows,))[0]
+    columns = header.input_basis.rank if header.input_basis else about.parameters.size
+    wanted = {"parameters": (about.parameters.size,), "outputs": (about.outputs.size,)}
+    for name, shape in (wanted | {"jacobians": (rows, columns)}).items():
+        if shapes.get(name, shape) != shape:
+            raise DatasetError(
+                f"The {name} in {shard.path} have the shape {shapes[name]}, and must have "
+                f"{shape}. Make the dataset again in a new folder."
+            )

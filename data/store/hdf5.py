@@ -13,7 +13,7 @@ import numpy as np
 from dinokit.data.support.errors import DatasetError, DinokitError
 from dinokit.data.support.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NOT_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
 
 
@@ -29,6 +29,20 @@ def creating(path: Path, *, overwrite: bool = True) -> Iterator[h5py.File]:
         file.attrs["format_version"] = FORMAT_VERSION
         yield file
     write_atomically(path, image.getbuffer(), overwrite=overwrite)
+
+
+def write_texts(file: h5py.File, **texts: str) -> None:
+    """Write attributes of a fixed length.
+
+    Strings of variable length lie in a heap without a checksum, where a flipped bit can send
+    libhdf5 into an endless loop.
+    """
+    file.attrs.update({name: np.bytes_(text.encode()) for name, text in texts.items()})
+
+
+def read_text(file: h5py.File, name: str) -> str:
+    """Read an attribute that holds text."""
+    return np.asarray(file.attrs[name], dtype=np.bytes_).item().decode()
 
 
 class DamagedFileError(DatasetError):

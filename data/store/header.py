@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,27 +11,19 @@ import numpy as np
 
 from dinokit.data.basis import Basis
 from dinokit.data.description import Description
-from dinokit.data.store import hdf5
-from dinokit.data.store.flattening import digest, flatten, unflatten
+from dinokit.data.store import format_1, hdf5
+from dinokit.data.store.records import digest, pack, unpack
 from dinokit.data.support.errors import DatasetError
 
 HEADER_NAME = "dataset.h5"
 
 
 @dataclass(frozen=True)
-class Example:
-    """One parameter with its whole state, for pictures."""
-
-    parameter: np.ndarray
-    state: np.ndarray
-
-
-@dataclass(frozen=True)
 class Header:
-    """Where a dataset comes from, its spaces, and the bases in which it stores Jacobians.
+    """Where a dataset comes from, its spaces, and the form in which it stores Jacobians.
 
     A stored Jacobian is `output_basis.encoder.T @ J @ input_basis.decoder`, less the factor of
-    a basis that is None.
+    a basis that is None. With `random_rows`, each sample's own directions stand on the left.
     """
 
     settings: Mapping[str, Any]
@@ -39,38 +31,40 @@ class Header:
     description: Description = field(default_factory=Description)
     input_basis: Basis | None = None
     output_basis: Basis | None = None
-    example: Example | None = None
+    example: dict[str, np.ndarray] | None = None
+    """One `parameter` with its whole `state`, for pictures."""
+    random_rows: int | None = None
+    """The most rows that a sample keeps for each part of the outputs."""
+    needs_float64: bool = False
+    """Whether the problem's units take Jacobians out of the range of float32."""
+    physics: Any = None
+    """The model's `fingerprint()`, if it has one."""
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the content. It finds damage, and ties each shard to its header."""
-        return digest(json.dumps(self.settings, sort_keys=True), self.arrays())
+        texts, arrays = self.contents()
+        return digest("".join(texts.values()), arrays)
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Return every array under its name in the file."""
-        parts = (flatten(group, part) for group in _GROUPS if (part := getattr(self, group)))
-        return {name: array for part in parts for name, array in part.items()}
-
-
-_GROUPS: dict[str, type] = {
-    "description": Description,
-    "input_basis": Basis,
-    "output_basis": Basis,
-    "example": Example,
-}
+    def contents(self) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+        """Return the texts and the arrays under their names in the file."""
+        tree, arrays = pack({one.name: getattr(self, one.name) for one in fields(self)[1:]})
+        for side in ("parameter", "output", "state"):  # For readers that have only HDF5.
+            if (points := getattr(self.description, f"{side}_coordinates")) is not None:
+                arrays[f"description/{side}_coordinates"] = points
+        return {"settings": json.dumps(self.settings, sort_keys=True), "tree": tree}, arrays
 
 
 def write_header(folder: Path, header: Header) -> None:
     """Create the folder and its header, unless another job has done so first."""
+    texts, arrays = header.contents()
     with hdf5.creating(folder / HEADER_NAME, overwrite=False) as file:
-        file.attrs["settings"] = json.dumps(header.settings, sort_keys=True)
-        file.attrs["fingerprint"] = header.fingerprint
-        for name, array in header.arrays().items():
-            file[name] = array
+        hdf5.write_texts(file, **texts, fingerprint=digest("".join(texts.values()), arrays))
+        file.update(arrays)
 
 
 def read_header(folder: Path, *, matrices: bool = True) -> Header:
-    """Read and verify the header of the dataset in `folder`. For `matrices`, see `unflatten`."""
+    """Read and verify the header of the dataset in `folder`. For `matrices`, see `unpack`."""
     if not (folder / HEADER_NAME).is_file():
         cause = f"it has no {HEADER_NAME}" if folder.is_dir() else "there is no such folder"
         raise DatasetError(
@@ -80,12 +74,17 @@ def read_header(folder: Path, *, matrices: bool = True) -> Header:
     remedy = "Restore it from a copy, or make the dataset again in a new folder."
     with hdf5.reading(folder / HEADER_NAME, remedy) as file:
         arrays = {name: hdf5.read_whole(array) for name, array in hdf5.arrays_in(file).items()}
-        parts: dict[str, Any] = {
-            group: unflatten(group, kind, arrays, matrices=matrices)
-            for group, kind in _GROUPS.items()
-            if group in file
-        }
-        header = Header(json.loads(file.attrs["settings"]), **parts)
-        if header.fingerprint != file.attrs["fingerprint"]:
+        settings, fingerprint = (hdf5.read_text(file, key) for key in ("settings", "fingerprint"))
+        tree = (
+            "" if (is_first := file.attrs["format_version"] == 1) else hdf5.read_text(file, "tree")
+        )
+        if digest(settings + tree, arrays) != fingerprint:
             raise ValueError("its checksum does not match")
+        if is_first:
+            header = Header(
+                json.loads(settings), **format_1.header_fields(arrays, matrices=matrices)
+            )
+        else:
+            header = Header(json.loads(settings), **unpack(tree, arrays, matrices=matrices))
+    vars(header)["fingerprint"] = fingerprint
     return header

@@ -32,6 +32,10 @@ class LazyArray:
         """Read all rows in order, about `BLOCK_BYTES` at a time."""
         return (self[rows] for rows in row_slices(len(self), self.row_bytes))
 
+    def mean_row(self) -> np.ndarray:
+        """Return the mean over the rows."""
+        return np.asarray(sum(rows.sum(axis=0) for rows in self.blocks())) / len(self)
+
     def __len__(self) -> int:
         return self.shape[0]
 

@@ -3,7 +3,6 @@
 This needs no torch, so that a model can be inspected at once and anywhere.
 """
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -13,13 +12,17 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from dinokit.data.store.flattening import digest
-from dinokit.data.support.errors import DinokitError, ModelFileError
+from dinokit.data.store import format_1
+from dinokit.data.store.records import digest, pack, unpack
+from dinokit.data.support.errors import ModelFileError
 from dinokit.data.support.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_NAME, CHECKPOINT_NAME = "operator.safetensors", "checkpoint.safetensors"
-_PARTS = ("architecture", "network_class", "training", "seen", "spaces", "weights")
+_SECTIONS = (
+    *("architecture", "network_class", "training", "seen", "description"),
+    *("input_basis", "output_basis", "scalings", "network"),
+)
 
 
 def model_path(path: Path) -> Path:
@@ -37,46 +40,17 @@ def model_path(path: Path) -> Path:
 
 
 def write_tree(path: Path, tree: dict[str, Any]) -> None:
-    """Write dictionaries, lists, tuples, JSON values, arrays and torch tensors, atomically."""
-    arrays: dict[str, np.ndarray] = {}
-
-    def pack(value: Any, name: str) -> Any:
-        if isinstance(value, np.ndarray):
-            arrays[name] = np.array(value, order="C")
-            return {"array": name}
-        if hasattr(value, "numpy"):
-            arrays[name] = np.array(value.numpy(force=True), order="C")
-            return {"tensor": name}
-        if isinstance(value, dict):
-            return {"dict": [[key, pack(item, f"{name}/{key}")] for key, item in value.items()]}
-        if isinstance(value, list | tuple):
-            items = [pack(item, f"{name}/{place}") for place, item in enumerate(value)]
-            return {"tuple": items} if isinstance(value, tuple) else items
-        return value
-
-    text = json.dumps({key: pack(value, key) for key, value in tree.items()})
+    """Write what `pack` takes, atomically."""
+    text, arrays = pack(tree)
     version = str(FORMAT_VERSION)
     metadata = {"dinokit_format_version": version, "tree": text, "sha256": digest(text, arrays)}
     write_atomically(path, safetensors.numpy.save(arrays, metadata))
 
 
-def read_tree(path: Path, as_tensor: Callable[[np.ndarray], Any] = np.asarray) -> dict[str, Any]:
-    """Read and verify what `write_tree` wrote."""
-
-    def unpack(value: Any) -> Any:
-        match value:
-            case {"array": name}:
-                return arrays[name]
-            case {"tensor": name}:
-                return as_tensor(arrays[name])
-            case {"dict": pairs}:
-                return {key: unpack(item) for key, item in pairs}
-            case {"tuple": items}:
-                return tuple(map(unpack, items))
-            case list():
-                return list(map(unpack, value))
-        return value
-
+def read_tree(
+    path: Path, as_tensor: Callable[[np.ndarray], Any] = np.asarray, *, matrices: bool = True
+) -> dict[str, Any]:
+    """Read and verify what `write_tree` wrote. For `matrices`, see `unpack`."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -88,16 +62,20 @@ def read_tree(path: Path, as_tensor: Callable[[np.ndarray], Any] = np.asarray) -
             arrays = {name: file.get_tensor(name) for name in list(file.keys())}
         if digest(metadata["tree"], arrays) != metadata["sha256"]:
             raise ValueError("its checksum does not match")
-        return {key: unpack(value) for key, value in json.loads(metadata["tree"]).items()}
-    except DinokitError:
+        tree = unpack(metadata["tree"], arrays, as_tensor=as_tensor, matrices=matrices)
+        is_old_model = version == 1 and "spaces" in tree
+        return format_1.model_tree(tree, matrices=matrices) if is_old_model else tree
+    except ModelFileError:
         raise
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         raise _damaged(path, error) from error
 
 
-def read_model(path: Path, as_tensor: Callable[[np.ndarray], Any] = np.asarray) -> dict[str, Any]:
+def read_model(
+    path: Path, as_tensor: Callable[[np.ndarray], Any] = np.asarray, *, matrices: bool = True
+) -> dict[str, Any]:
     """Read an operator's tree, and refuse one whose parts are missing, do not fit or hold NaN."""
-    tree = read_tree(path, as_tensor)
+    tree = read_tree(path, as_tensor, matrices=matrices)
     try:
         _check_operator(tree)
     except KeyError as error:
@@ -109,23 +87,23 @@ def read_model(path: Path, as_tensor: Callable[[np.ndarray], Any] = np.asarray) 
 
 def network_weights(tree: dict[str, Any]) -> int:
     """Return how many numbers an operator's network stores."""
-    weights = tree["weights"].items()
-    return sum(math.prod(a.shape) for name, a in weights if name.startswith("reduced.network."))
+    return sum(math.prod(array.shape) for array in tree["network"].values())
 
 
 def _check_operator(tree: dict[str, Any]) -> None:
-    if missing := [part for part in _PARTS if part not in tree]:
+    if missing := [section for section in _SECTIONS if section not in tree]:
         raise KeyError(missing[0])
-    weights = {name: np.asarray(array) for name, array in tree["weights"].items()}
+    # A network of the user's may hold infinity or NaN on purpose, as in a mask.
+    arrays = tree["scalings"] | ({} if tree["architecture"] is None else tree["network"])
     for side in ("input", "output"):
-        size, rank = weights[f"{side}_encoder"].shape
-        shapes = [weights[f"{side}_{part}"].shape for part in ("decoder", "mean", "eigenvalues")]
+        parts = vars(basis := tree[f"{side}_basis"])
+        size, rank = basis.encoder.shape
+        shapes = [parts[name].shape for name in ("decoder", "mean", "eigenvalues")]
         if shapes != [(size, rank), (size,), (rank,)]:
             raise ValueError(f"the parts of its {side} basis do not fit each other")
-    for name, array in weights.items():
-        # A network of the user's may hold infinity or NaN on purpose, as in a mask.
-        is_own = tree["architecture"] is None and name.startswith("reduced.network.")
-        if not (is_own or np.isfinite(array).all()):
+        arrays |= {f"{side}_{name}": array for name, array in parts.items() if array is not None}
+    for name, array in arrays.items():
+        if not np.isfinite(np.asarray(array)).all():
             raise ValueError(f"{name} is not finite")
     if (sizes := tree["architecture"]) is not None:
         # Every network has at least so many, which bounds what building it can allocate.

@@ -15,9 +15,10 @@ from dinokit.data.store import hdf5
 from dinokit.data.support.errors import DatasetError
 
 Sample = Mapping[str, np.ndarray]
-"""`parameters` and `outputs`, and where they are stored `jacobians` and `jacobian_norms`."""
+"""`parameters` and `outputs`, and where stored `jacobians`, `jacobian_norms` and `directions`."""
 
-_AXES = {"parameters": 2, "outputs": 2, "jacobians": 3, "jacobian_norms": 1}
+_AXES = {"parameters": [2], "outputs": [2], "jacobians": [3], "directions": [3]}
+_AXES["jacobian_norms"] = [1, 2]
 _REMEDY = (
     "Run the same `dinokit generate` again to remake its samples, import them again into a new "
     "folder, or delete the file."
@@ -70,7 +71,7 @@ def shard_paths(folder: Path) -> list[Path]:
 def open_shard(path: Path, fingerprint: str) -> Shard:
     """Read the table of contents of a shard that belongs to the header with this fingerprint."""
     with hdf5.reading(path, _REMEDY) as file:
-        if file.attrs["fingerprint"] != fingerprint:
+        if hdf5.read_text(file, "fingerprint") != fingerprint:
             raise DatasetError(f"{path} belongs to another dataset. Move it out of this folder.")
         indices = np.asarray(file.attrs["indices"])
         checksums = {name: hdf5.read_whole(file["checksums"][name]) for name in file["checksums"]}
@@ -89,7 +90,7 @@ def _require_layout(
     if len(indices) and (missing := {"parameters", "outputs"} - arrays.keys()):
         raise ValueError(f"it has no {min(missing)}")
     for name, array in arrays.items():
-        if array.dtype.kind != "f" or array.ndim != _AXES.get(name):
+        if array.dtype.kind != "f" or array.ndim not in _AXES.get(name, ()):
             raise ValueError(f"its {name} are {array.dtype} of the shape {array.shape}")
         if len(array) != len(indices) or checksums[name].shape != indices.shape:
             raise ValueError("its arrays differ in length")
@@ -137,9 +138,8 @@ class ShardWriter:
             return
         name = f"shard-{min([*samples, *failures]):09d}-{secrets.token_hex(4)}.h5"
         with hdf5.creating(self._folder / name) as file:
-            file.attrs["fingerprint"] = self._fingerprint
+            hdf5.write_texts(file, fingerprint=self._fingerprint, failures=json.dumps(failures))
             file.attrs["indices"] = np.array(list(samples), dtype=np.int64)
-            file.attrs["failures"] = json.dumps(failures)
             checksums = file.create_group("checksums")
             for key in next(iter(samples.values()), ()):
                 rows = [sample[key] for sample in samples.values()]

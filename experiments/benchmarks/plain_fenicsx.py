@@ -45,7 +45,7 @@ class PlainFenicsx:
             loads[condition.dof_indices()[0]] = 0.0
         self._loads = PETSc.Mat().createDense(loads.shape, array=loads, comm=PETSc.COMM_SELF)
         self._adjoints = self._loads.duplicate()
-        self._start = problem.linearize(problem.prior.mean).state  # type: ignore[union-attr]
+        self._start = problem.linearize(problem.prior.mean).state
 
     def __call__(self, m: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return q and J."""

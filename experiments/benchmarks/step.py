@@ -89,7 +89,9 @@ def _paper(quick: bool) -> TrainingSettings:
 def _problem(settings: TrainingSettings, device: str) -> tuple[Operator, Samples]:
     torch.manual_seed(0)
     bases = (Basis(np.eye(n), np.eye(n), np.zeros(n), np.ones(n)) for n in (_INPUTS, _OUTPUTS))
-    operator = Operator(choose_network(settings, None), Spaces(Description(), *bases))
+    operator = Operator(
+        choose_network(settings, None), Spaces(Description().sized(_INPUTS, _OUTPUTS), *bases)
+    )
     shapes = (_INPUTS,), (_OUTPUTS,), (_OUTPUTS, _INPUTS)
     samples = Samples(*(torch.randn(_SAMPLES, *shape) for shape in shapes))
     return operator.to(device), samples.to(device)

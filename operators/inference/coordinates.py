@@ -73,4 +73,4 @@ class Subspace(Coordinates):
     def variance(self, mean: np.ndarray, second_moment: np.ndarray) -> np.ndarray:
         change = second_moment - np.outer(mean, mean) - np.eye(self.size)
         added = np.einsum("ij,ij->j", change @ self._fields, self._fields)
-        return (self.prior.variance + added).clip(min=0)
+        return (self.prior.variance() + added).clip(min=0)

@@ -90,7 +90,7 @@ class Inversion:
                 found = spectrum(at.sensitivity, s.hessian_rank, rng)
                 laplace = Laplace(misfit.space, at.x, found)
                 summary["informed_directions"] = int(np.sum(found.eigenvalues > 1))
-                parts |= {"laplace": laplace, "prior_variance": self._prior.variance}
+                parts |= {"laplace": laplace, "prior_variance": self._prior.variance()}
             if s.method == "laplace":
                 parts |= {"mean": laplace.mean, "variance": laplace.variance}
                 parts["samples"] = laplace.sample(rng, s.samples)

@@ -28,7 +28,7 @@ class Laplace:
     def variance(self) -> np.ndarray:
         """The variance of each entry of m."""
         removed = self.eigenvalues / (1 + self.eigenvalues) @ np.square(self.eigenvectors)
-        return (self._space.prior.variance - removed).clip(min=0)
+        return (self._space.prior.variance() - removed).clip(min=0)
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Draw parameters, (count, dM)."""

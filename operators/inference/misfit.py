@@ -158,7 +158,7 @@ class SurrogateMisfit:
     def _set(self, offset: np.ndarray, matrix: np.ndarray) -> None:
         self._offset, self._matrix = offset, matrix
         both = np.column_stack([matrix, offset])
-        both = np.linalg.qr(both, mode="r") if len(both) > both.shape[1] else both
+        both = np.asarray(np.linalg.qr(both, mode="r")) if len(both) > both.shape[1] else both
         self._short_offset, self._short_matrix = both[:, -1], both[:, :-1]
         self._short = self._surrogate.tensor(both[:, -1]), self._surrogate.tensor(both[:, :-1].T)
 

@@ -1,9 +1,8 @@
 """Building a network from the description that a model file keeps."""
 
 from collections.abc import Callable
-from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import nn
 
 from dinokit.data import InputError
@@ -12,8 +11,14 @@ from dinokit.operators.networks.deeponet import DeepONet
 from dinokit.operators.networks.dense import MLP, ResidualNetwork
 from dinokit.operators.networks.fno import FNO
 from dinokit.operators.networks.geometry import Spaces
+from dinokit.operators.networks.network import Network
 
-Kind = Literal["residual", "mlp", "deeponet", "fno"]
+NETWORKS: dict[str, type[Network]] = {
+    "residual": ResidualNetwork,
+    "mlp": MLP,
+    "deeponet": DeepONet,
+    "fno": FNO,
+}
 NetworkFactory = Callable[[int, int], nn.Module]
 """Builds a user's network for so many inputs and outputs."""
 
@@ -21,16 +26,18 @@ NetworkFactory = Callable[[int, int], nn.Module]
 class Architecture(Settings):
     """One of the built-in networks."""
 
-    kind: Kind
+    kind: str
     width: int = Field(ge=1, le=8192)
     depth: int = Field(ge=1, le=64)
     modes: int = Field(ge=1)
     """The Fourier modes along each axis, for `fno`."""
 
-    @property
-    def is_spatial(self) -> bool:
-        """Whether the network works in physical space, where coordinates must not be rescaled."""
-        return self.kind in ("deeponet", "fno")
+    @field_validator("kind")
+    @classmethod
+    def _known(cls, kind: str) -> str:
+        if kind not in NETWORKS:
+            raise ValueError(f"it must be one of {', '.join(NETWORKS)}")
+        return kind
 
 
 def build_network(choice: Architecture | NetworkFactory | nn.Module, spaces: Spaces) -> nn.Module:
@@ -41,9 +48,4 @@ def build_network(choice: Architecture | NetworkFactory | nn.Module, spaces: Spa
         if not isinstance(network, nn.Module):
             raise InputError(f"The network must be a torch module, not {type(network).__name__}.")
         return network
-    size = {"width": choice.width, "depth": choice.depth}
-    if choice.kind == "fno":
-        return FNO(spaces, modes=choice.modes, **size)
-    if choice.kind == "deeponet":
-        return DeepONet(spaces, **size)
-    return (MLP if choice.kind == "mlp" else ResidualNetwork)(*ranks, **size)
+    return NETWORKS[choice.kind].between(spaces, **choice.model_dump(exclude={"kind"}))

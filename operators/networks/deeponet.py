@@ -1,19 +1,21 @@
 """DeepONet."""
 
 import math
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dinokit.operators.networks.dense import MLP, ResidualNetwork
 from dinokit.operators.networks.geometry import Spaces
+from dinokit.operators.networks.network import Network
 
 _FREQUENCIES = np.pi * np.arange(1, 9)
 _LATENT = 64
 
 
-class DeepONet(nn.Module):
+class DeepONet(Network):
     """q(x) = sum_k branch_k(m) trunk_k(x), at the sensors or nodes x, in the output basis.
 
     The trunk sees sines and cosines of x, and which component of a vector it is to give.
@@ -21,10 +23,15 @@ class DeepONet(nn.Module):
 
     features: Tensor
     encoder: Tensor
+    is_spatial = True
+
+    @classmethod
+    def between(cls, spaces: Spaces, *, width: int, depth: int, **_: Any) -> Self:
+        return cls(spaces, width=width, depth=depth)
 
     def __init__(self, spaces: Spaces, *, width: int, depth: int) -> None:
         super().__init__()
-        points, components = spaces.nodes("output_coordinates", "deeponet")
+        points, components = spaces.nodes("output", "deeponet")
         angles = (points[:, :, None] * _FREQUENCIES).reshape(len(points), -1)
         kind = np.eye(components.max() + 1)[components]
         features = np.hstack([2 * points - 1, np.sin(angles), np.cos(angles), kind])

@@ -6,10 +6,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from dinokit.operators.networks.network import Network
+
 _ROOM = 64.0
 
 
-class MLP(nn.Module):
+class MLP(Network):
     """`depth` GELU layers of one width, with LeCun-normal weights."""
 
     def __init__(self, inputs: int, outputs: int, *, width: int, depth: int) -> None:
@@ -41,7 +43,7 @@ class MLP(nn.Module):
         return self.last(x), trace  # type: ignore[return-value]
 
 
-class ResidualNetwork(nn.Module):
+class ResidualNetwork(Network):
     """`depth` gated blocks h <- h + W (silu(U u) * V u) between two linear layers.
 
     The product lets one block form quadratic terms, which lead a smooth map's departure from its

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from types import MappingProxyType
+from typing import Any, Self
 
 import numpy as np
 import scipy
@@ -10,9 +12,11 @@ from torch import Tensor, nn
 
 from dinokit.data import InputError
 from dinokit.operators.networks.geometry import Spaces
+from dinokit.operators.networks.network import Network
+from dinokit.operators.networks.real_fourier import RealFNO
 
 
-class FNO(nn.Module):
+class FNO(Network):
     """Decodes its input to a field on the parameter's grid, and applies Fourier layers.
 
     The result is interpolated at the sensors or nodes, and returned in the output basis. The grid
@@ -22,14 +26,20 @@ class FNO(nn.Module):
     decoder: Tensor
     positions: Tensor
     readout: Tensor
+    is_spatial = True
+    defaults = MappingProxyType({"width": 16, "depth": 3})
+
+    @classmethod
+    def between(cls, spaces: Spaces, **sizes: Any) -> Self:
+        return cls(spaces, **sizes)
 
     def __init__(self, spaces: Spaces, *, width: int, depth: int, modes: int) -> None:
         super().__init__()
-        nodes, components = spaces.nodes("parameter_coordinates", "fno")
+        nodes, components = spaces.nodes("parameter", "fno")
         self.grid, place = _grid(nodes, components)
-        vectors = spaces.input_basis.decoder
+        vectors = spaces.unit_decoder
         decoder = np.zeros((math.prod(self.grid), components.max() + 1, vectors.shape[1]))
-        decoder[place, components] = vectors / np.sqrt(np.square(vectors).sum(axis=1).mean())
+        decoder[place, components] = vectors
         axes = [np.linspace(0, 1, size) for size in self.grid]
         positions = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
         readout = _readout(spaces, axes)
@@ -51,6 +61,9 @@ class FNO(nn.Module):
             h = layer(h)
         h = h[(slice(None), *map(slice, self.grid))]
         return self.project(h).flatten(1) @ self.readout.flatten(0, 1)
+
+    def for_export(self) -> nn.Module:
+        return RealFNO(self)
 
 
 class _FourierLayer(nn.Module):
@@ -93,7 +106,7 @@ def _grid(nodes: np.ndarray, components: np.ndarray) -> tuple[tuple[int, ...], n
 
 def _readout(spaces: Spaces, axes: list[np.ndarray]) -> np.ndarray:
     """Return the map (grid, components, rank) that interpolates a field and encodes the values."""
-    points, components = spaces.nodes("output_coordinates", "fno")
+    points, components = spaces.nodes("output", "fno")
     knots = tuple(np.concatenate([[0.0], axis, [1.0]]) for axis in axes)
     weights = scipy.interpolate.NdBSpline.design_matrix(points.clip(0, 1), knots, 1)
     weights.resize(len(points), math.prod(map(len, axes)))

@@ -1,11 +1,13 @@
 """A Fourier neural operator in real arithmetic, since the exporters cannot differentiate FFTs."""
 
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from dinokit.operators.networks.fno import FNO
+if TYPE_CHECKING:
+    from dinokit.operators.networks.fno import FNO
 
 
 class RealFNO(nn.Module):

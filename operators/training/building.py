@@ -2,22 +2,23 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dinokit.data import Basis, Dataset, InputError, active_subspace, kle, pod
+from dinokit.data import Basis, Dataset, InputError
+from dinokit.data.scales import with_scales
 from dinokit.data.support.functions import load_function, names_function
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.networks.choice import Architecture, NetworkFactory
 from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.operator import Operator, ReducedOperator
+from dinokit.operators.training.bases import fit_bases
 from dinokit.operators.training.losses import Samples
 from dinokit.operators.training.projection import project
 from dinokit.operators.training.settings import TrainingSettings
 
-_OUTPUTS_WITHOUT_POD = 128
 _INPUT_EXPONENT, _OUTPUT_EXPONENT = 0.25, 0.2
 
 
@@ -30,9 +31,11 @@ def build_operator(
     """Fit bases and scalings to `data`, which must hold training samples only."""
     s = (settings or TrainingSettings()).resolved(len(data), has_jacobians=data.has_jacobians)
     choice = choose_network(s, network)
+    data = with_scales(data)
     some = data.subset(slice(s.basis_samples))
-    inputs, outputs = _input_basis(data, some, s), _output_basis(data, s)
-    samples = project(some, inputs, outputs, jacobians=data.has_jacobians)
+    inputs, outputs = fit_bases(data, some, s)
+    uses_jacobians = s.jacobian_loss != "none" or s.input_basis == "active"
+    samples = project(some, inputs, outputs, jacobians=uses_jacobians)
     if s.standardize:
         outputs, samples = _by_variation(outputs, samples)
     with torch.random.fork_rng(devices=[]):
@@ -66,9 +69,8 @@ def reduce_samples(
 ) -> Samples:
     """Return the samples for `operator.reduced`, with the weights of the recipe's loss."""
     s = (settings or TrainingSettings()).resolved(len(data), has_jacobians=data.has_jacobians)
-    bases = operator.input_basis, operator.output_basis
     jacobians = s.jacobian_loss != "none"
-    samples = project(data, *bases, jacobians=jacobians, scratch=scratch, progress=progress)
+    samples = in_bases_of(operator, data, jacobians=jacobians, scratch=scratch, progress=progress)
     y = samples.outputs
     size = (y - y.mean(dim=0) if s.standardize else y).square().sum(dim=1).mean()
     samples = samples._replace(output_weights=(1 / _positive(size)).repeat(len(y)))
@@ -80,41 +82,27 @@ def reduce_samples(
     return samples._replace(jacobian_weights=(s.jacobian_weight or 1.0) / divisors)
 
 
-def _input_basis(data: Dataset, some: Dataset, s: TrainingSettings) -> Basis:
-    rank = s.input_rank or s.largest_rank or 1
-    if s.input_basis == "active":
-        basis = active_subspace(some, rank, seed=s.seed)
-    else:
-        basis = kle(data, rank, seed=s.seed)
-    return basis if s.input_rank else _cut(basis, s)
-
-
-def _output_basis(data: Dataset, s: TrainingSettings) -> Basis:
-    if (stored := data.header.output_basis) is not None:
-        return stored.truncated(s.output_rank or stored.rank)
-    size = data.outputs.shape[1]
-    if s.output_rank:
-        return pod(data, s.output_rank, seed=s.seed)
-    if size > _OUTPUTS_WITHOUT_POD or data.description.output_mass is not None:
-        return _cut(pod(data, _OUTPUTS_WITHOUT_POD, seed=s.seed), s)
-    mean = data.outputs[:].mean(axis=0) if s.standardize else np.zeros(size)
-    return Basis(np.eye(size), np.eye(size), mean, np.ones(size))
-
-
-def _cut(basis: Basis, s: TrainingSettings) -> Basis:
-    """Keep the fewest directions whose left-out eigenvalues stay below the cutoff."""
-    tails = np.cumsum(basis.eigenvalues[::-1])[::-1]
-    return basis.truncated(max(1, int(np.sum(tails > (s.cutoff or 0.0) ** 2 * tails[0]))))
+def in_bases_of(operator: Operator, data: Dataset, **options: Any) -> Samples:
+    """`project` onto an operator's bases, in the scales that they were fitted with."""
+    about = data.description.replace(outputs=operator.description.outputs)
+    return project(
+        replace(data, description=about), operator.input_basis, operator.output_basis, **options
+    )
 
 
 def _by_variation(basis: Basis, samples: Samples) -> tuple[Basis, Samples]:
     """Turn the output basis to the eigenvectors of E[J J^T], or else of the outputs' covariance."""
-    y, jacobians = samples.outputs, samples.jacobians
-    factors = (y - y.mean(dim=0))[:, :, None] if jacobians is None else jacobians
+    _, y, jacobians, *_, directions = samples
+    departures = (y - y.mean(dim=0))[:, :, None]
+    factors = departures if jacobians is None or directions is not None else jacobians
     gram = sum(part.double().matmul(part.double().mT).sum(dim=0) for part in factors.split(64))
     values, vectors = (part.flip(-1) for part in torch.linalg.eigh(gram / len(y)))
     turn = vectors.float()
-    turned = Samples(samples.inputs, y @ turn, None if jacobians is None else turn.T @ jacobians)
+    turned = samples._replace(outputs=y @ turn)
+    if directions is not None:
+        turned = turned._replace(directions=directions @ turn)
+    elif jacobians is not None:
+        turned = turned._replace(jacobians=turn.T @ jacobians)
     encoder, decoder = basis.encoder @ vectors.numpy(), basis.decoder @ vectors.numpy()
     eigenvalues = values.clamp(min=0).numpy()
     return replace(basis, encoder=encoder, decoder=decoder, eigenvalues=eigenvalues), turned
@@ -122,24 +110,35 @@ def _by_variation(basis: Basis, samples: Samples) -> tuple[Basis, Samples]:
 
 def _standardize(operator: Operator, samples: Samples) -> None:
     """Give the network inputs and targets of unit size, with more room for those that matter."""
-    reduced, (z, y, jacobians, *_) = operator.reduced, samples
+    reduced, (z, y, jacobians, *_, directions) = operator.reduced, samples
     spread, importance = torch.ones(z.shape[1]), operator.get_buffer("input_eigenvalues")
-    if operator.description.prior_mean is None:
+    if operator.description.prior is None:
         spread = z.square().mean(dim=0).sqrt()
         spread = spread.clamp(min=1e-3 * _positive(spread.max()))
     if jacobians is not None:
-        reduced.linear.copy_(jacobians.mean(dim=0))
+        reduced.linear.copy_(_mean_jacobian(jacobians, directions))
         importance = (torch.linalg.vector_norm(jacobians, dim=(0, 1)) * spread).square()
     residual = y - z @ reduced.linear.T
     reduced.offset.copy_(residual.mean(dim=0))
     size = _positive((residual - reduced.offset).square().mean().sqrt())
-    if operator.architecture is not None and operator.architecture.is_spatial:
+    if getattr(reduced.network, "is_spatial", False):
         reduced.input_scale.copy_(1 / spread.square().mean().sqrt())
         reduced.output_scale.copy_(size)
     else:
         variation = operator.get_buffer("output_eigenvalues")
         reduced.input_scale.copy_(_profile(importance, _INPUT_EXPONENT) / spread)
         reduced.output_scale.copy_(_profile(variation, _OUTPUT_EXPONENT) * size)
+
+
+def _mean_jacobian(rows: Tensor, directions: Tensor | None) -> Tensor:
+    """Return the one matrix that comes closest to all samples' rows."""
+    if directions is None:
+        return rows.mean(dim=0)
+    left, right = directions.flatten(0, 1), rows.flatten(0, 1)
+    gram = (left.T @ left).double()
+    # The ridge keeps what few rows leave open at zero.
+    ridge = _positive(gram.trace()) / len(left) * torch.eye(len(gram))
+    return torch.linalg.solve(gram + ridge, (left.T @ right).double())
 
 
 def _profile(eigenvalues: Tensor, exponent: float) -> Tensor:

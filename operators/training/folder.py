@@ -1,11 +1,14 @@
 """The output folder of a training run."""
 
+import contextlib
 import csv
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from dinokit.data import InputError
 from dinokit.data.store.model_file import CHECKPOINT_NAME, MODEL_NAME
@@ -24,9 +27,28 @@ class RunFolder:
         self._history, self._record = path / "history.csv", path / RECORD_NAME
         self._board: Any = None
 
-    def require_same_run(self, record: Mapping[str, Any]) -> None:
-        """Refuse a folder that holds anything but this run."""
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Keep other jobs out of the folder, until the block or the process ends."""
         require_own_folder(self.path, RECORD_NAME, "training run")
+        is_new, lock = not self.path.exists(), filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"{self.path} is in use by another `dinokit train`. Wait for that to end, or give "
+                "another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            Path(lock.lock_file).unlink(missing_ok=True)
+            lock.release()
+            if is_new and not any(self.path.iterdir()):
+                self.path.rmdir()
+
+    def require_same_run(self, record: Mapping[str, Any]) -> None:
+        """Refuse a folder that holds another run."""
         if not (self.model.exists() or self.checkpoint.exists()):
             return
         try:

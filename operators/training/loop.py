@@ -193,13 +193,14 @@ class Loop:
         """Return both relative errors within the bases."""
         if self._validation is None:
             return None, None
-        (z, y, jacobians, *_), operator = self._validation, self._operator.eval()
+        (z, y, jacobians, *_, directions), operator = self._validation, self._operator.eval()
         origin = operator.output_mean @ operator.get_buffer("output_encoder")
         output_error = _relative(operator.reduced(z) - y, y + origin)
         jacobian_error = None
         if jacobians is not None:
-            identity = torch.eye(y.shape[1], device=y.device)[None]
-            rows = torch.cat([operator.reduced(part, identity)[1] for part in z.split(16)])
+            identity = torch.eye(y.shape[1], device=y.device).expand(len(z), -1, -1)
+            pieces = z.split(16), (identity if directions is None else directions).split(16)
+            rows = torch.cat([operator.reduced(*piece)[1] for piece in zip(*pieces, strict=True)])
             jacobian_error = _relative(rows - jacobians, jacobians)
         operator.train()
         return output_error, jacobian_error

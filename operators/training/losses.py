@@ -19,6 +19,8 @@ class Samples(NamedTuple):
     output_weights: Tensor | None = None
     """(samples,). None is 1."""
     jacobian_weights: Tensor | None = None
+    directions: Tensor | None = None
+    """(samples, rows, outputs). If given, `jacobians` holds only `directions @ J`."""
 
     def take(self, rows: Tensor) -> Samples:
         """Return the samples at some positions."""
@@ -48,16 +50,18 @@ def derivative_informed_loss(
     """Return the mean over the batch of a |y - y_w|^2 + b |V (J - J_w)|^2, for its weights a and b.
 
     `model` is an `Operator` or its `reduced` part, bare, compiled or inside DDP. Without
-    `directions`, V is the identity. `random_directions` give an unbiased estimate of that.
+    `directions`, V is the identity. `random_directions` give an unbiased estimate of that. Where
+    the batch has `directions` of its own, V combines those.
     """
     if batch.jacobians is None:
         return _mean_square(model(batch.inputs) - batch.outputs, batch.output_weights)
     rows = batch.jacobians
-    if directions is None:
-        directions = torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)[None]
-    else:
+    if directions is not None:
         with torch.autocast(rows.device.type, enabled=False):
             rows = (directions := directions.to(rows)) @ rows
+            directions = directions if batch.directions is None else directions @ batch.directions
+    elif (directions := batch.directions) is None:
+        directions = torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)[None]
     value, predicted = model(batch.inputs, directions)
     value_loss = _mean_square(value - batch.outputs, batch.output_weights)
     return value_loss + _mean_square(predicted - rows, batch.jacobian_weights)

@@ -8,16 +8,12 @@ import numpy as np
 import torch
 
 from dinokit.data import Basis, Dataset
+from dinokit.data.basis import slopes
+from dinokit.data.store.rows import scaled_row_metric
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.training.losses import Samples
 
 _BYTES_IN_MEMORY = 2**29
-
-
-def stored_frame(data: Dataset, vectors: np.ndarray, *, dual: bool) -> np.ndarray:
-    """Return output vectors (dQ, k), or functionals if `dual`, in the rows of stored Jacobians."""
-    frame = data.header.output_basis
-    return vectors if frame is None else (frame.decoder if dual else frame.encoder).T @ vectors
 
 
 def project(
@@ -31,25 +27,60 @@ def project(
 ) -> Samples:
     """Return float32 coordinates, without weights.
 
-    Large Jacobians lie in a nameless file in the folder `scratch`, and so need not fit in memory.
+    `data` has the scales that the bases were fitted with. Large Jacobians lie in a nameless
+    file in the folder `scratch`, and so need not fit in memory.
     """
     z, y = (np.empty((len(data), basis.rank), np.float32) for basis in (inputs, outputs))
-    reduced = _allocate((len(data), outputs.rank, inputs.rank), scratch) if jacobians else None
-    left = stored_frame(data, outputs.encoder, dual=True).T.astype(np.float32)
-    stored = data.header.input_basis
-    right = inputs.decoder if stored is None else stored.encoder.T @ inputs.decoder
-    right, start = right.astype(np.float32), 0
+    reduction = _Reduction(data, inputs, outputs) if jacobians else None
+    shapes = [] if reduction is None else reduction.shapes
+    arrays, start = [_allocate((len(data), *shape), scratch) for shape in shapes], 0
     for batch in data.batches():
-        rows = slice(start, start := start + len(batch))
-        z[rows], y[rows] = inputs.encode(batch.parameters[:]), outputs.encode(batch.outputs[:])
-        if reduced is not None:
-            block = batch.stored_jacobians[:].astype(np.float32, copy=False)
-            narrow = block.reshape(-1, len(right)) @ right
-            reduced[rows] = left @ narrow.reshape(*block.shape[:2], -1)
+        rows, m = slice(start, start := start + len(batch)), batch.parameters[:]
+        z[rows], y[rows] = inputs.encode(m), outputs.encode(batch.outputs[:])
+        for array, block in zip(arrays, reduction(batch, m) if reduction else (), strict=True):
+            array[rows] = block
         progress("Reducing", start, len(data))
-    return Samples._make(
-        None if array is None else torch.from_numpy(array) for array in (z, y, reduced, None, None)
-    )
+    named = zip(("inputs", "outputs", "jacobians", "directions"), (z, y, *arrays), strict=False)
+    return Samples(**{name: torch.from_numpy(array) for name, array in named})
+
+
+class _Reduction:
+    """Takes stored Jacobians to reduced ones, or to some rows of them with their directions.
+
+    It gives only rows where the dataset keeps random ones, or has a smaller output basis.
+    """
+
+    def __init__(self, data: Dataset, inputs: Basis, outputs: Basis) -> None:
+        header, space = data.header, data.description.outputs
+        self._inputs, self._outputs, self._stored = inputs, outputs, header.input_basis
+        self._dtype, count = data.stored_jacobians.dtype, data.stored_jacobians.shape[1]
+        right = inputs.decoder if self._stored is None else self._stored.encoder.T @ inputs.decoder
+        self._right, self._directions = right.astype(self._dtype), None
+        frame = header.output_basis
+        if header.random_rows:
+            # With this factor, the rows have the norm in which the output basis is orthonormal.
+            first = outputs.decoder[:, 0]
+            unit = np.sqrt(first @ (space.inner_product @ first))
+            self._left = np.diag(np.sqrt(scaled_row_metric(header, space).diagonal()) / unit)
+        elif frame is not None and frame.rank < outputs.rank:
+            directions = frame.encoder.T @ outputs.decoder
+            self._left = np.eye(count) / (unit := np.linalg.norm(directions, 2))
+            self._directions = directions / unit
+        else:
+            self._left = outputs.encoder.T if frame is None else outputs.encoder.T @ frame.decoder
+        self.shapes = [(len(self._left), inputs.rank)]
+        if header.random_rows or self._directions is not None:
+            self.shapes.append((count, outputs.rank))
+
+    def __call__(self, batch: Dataset, m: np.ndarray) -> list[np.ndarray]:
+        block = batch.stored_jacobians[:]
+        if self._stored is None and self._inputs.logarithmic is not None:
+            block *= slopes(m, self._inputs.logarithmic)[:, None].astype(self._dtype)
+        narrow = (block.reshape(-1, len(self._right)) @ self._right).reshape(*block.shape[:2], -1)
+        rows = self._left.astype(self._dtype) @ narrow
+        if batch.directions is not None:
+            return [rows, self._left @ (batch.directions[:] @ self._outputs.decoder)]
+        return [rows] if self._directions is None else [rows, self._directions]
 
 
 def _allocate(shape: tuple[int, ...], scratch: Path | None) -> np.ndarray:

@@ -22,12 +22,16 @@ from dinokit.operators.evaluation import Evaluation, evaluate
 from dinokit.operators.networks.choice import NetworkFactory
 from dinokit.operators.operator import Operator
 from dinokit.operators.storage import operator_from_tree, operator_tree
-from dinokit.operators.training.building import build_operator, choose_network, reduce_samples
+from dinokit.operators.training.building import (
+    build_operator,
+    choose_network,
+    in_bases_of,
+    reduce_samples,
+)
 from dinokit.operators.training.folder import RunFolder
 from dinokit.operators.training.loop import DivergedError, Loop, Row
 from dinokit.operators.training.optimizers import build_optimizer, optimizer_name
 from dinokit.operators.training.processes import Processes, joining
-from dinokit.operators.training.projection import project
 from dinokit.operators.training.settings import RUNTIME_SETTINGS, TrainingSettings
 from dinokit.operators.training.split import signatures, split_dataset
 
@@ -69,6 +73,8 @@ def train(
         )
         s = _resolve(given, training)
         folder = None if out is None else RunFolder(Path(out))
+        if folder is not None:
+            processes.on_first(lambda: stack.enter_context(folder.reserved()))
         stack.enter_context(
             torch.random.fork_rng([processes.device] * (processes.device.type == "cuda"))
         )
@@ -151,7 +157,7 @@ class _Run:
         self._progress("Fitting bases", 0, 1)
         operator = build_operator(self._fitting, self._settings, network=self._network)
         self._progress("Fitting bases", 1, 1)
-        operator.seen = signatures(self._data)
+        operator.seen = signatures(self._data, operator.description.parameters)
         operator.training_record = self._record | {"dataset": dict(self._data.header.settings)}
         build_optimizer(list(operator.parameters()), self._settings, torch.float32)  # A trial.
         if folder is not None:
@@ -163,9 +169,9 @@ class _Run:
         samples = reduce_samples(
             operator, self._fitting, self._settings, scratch=scratch, progress=self._progress
         )
-        validation, bases = None, (operator.input_basis, operator.output_basis)
+        validation = None
         if len(self._validation):
-            validation = project(self._validation, *bases, jacobians=self._data.has_jacobians)
+            validation = in_bases_of(operator, self._validation, jacobians=self._data.has_jacobians)
         return Loop(operator, samples, validation, self._settings, self._processes)
 
     def _run_in(self, folder: RunFolder, loop: Loop, operator: Operator) -> None:

@@ -1,14 +1,14 @@
 """The settings of a training run, and the recipes that fill them in."""
 
 import math
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from pydantic import Field
 
 from dinokit.data.support.functions import names_function
 from dinokit.data.support.limits import LARGEST
 from dinokit.data.support.settings import Settings, unknown_name
-from dinokit.operators.networks.choice import Kind
+from dinokit.operators.networks.choice import NETWORKS
 
 Recipe = Literal["default", "fast", "paper"]
 RUNTIME_SETTINGS = {"device", "tensorboard", "checkpoint_seconds", "cuda_graphs"}
@@ -68,8 +68,8 @@ class TrainingSettings(Settings):
         """Fill in what the recipe chooses for so many training samples."""
         chosen = dict(_RECIPES[self.recipe])
         kind = self.architecture or chosen["architecture"]
-        if kind not in get_args(Kind) and not names_function(kind):
-            raise unknown_name("architecture", kind, get_args(Kind))
+        if kind not in NETWORKS and not names_function(kind):
+            raise unknown_name("architecture", kind, NETWORKS)
         if not has_jacobians:
             chosen["jacobian_loss"] = "none"
         chosen["input_basis"] = "active" if has_jacobians else "kle"
@@ -85,8 +85,8 @@ class TrainingSettings(Settings):
             chosen["epochs"] = max(1, round(chosen["epochs"] / share**0.35))
             batch = min(256.0, chosen["batch_size"] * math.sqrt(share))
             chosen["batch_size"] = math.ceil(used / math.ceil(used / batch))
-        if kind == "fno":
-            chosen |= {"width": 16, "depth": 3}
+        if kind in NETWORKS:
+            chosen |= NETWORKS[kind].defaults
         return self.replace(**{k: v for k, v in chosen.items() if getattr(self, k) is None})
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from dinokit.data import Dataset, InputError
+from dinokit.data import Dataset, InputError, Space
 from dinokit.operators.training.settings import TrainingSettings
 
 _SIGNATURE_SIZE = 4
@@ -36,16 +36,20 @@ def split_dataset(data: Dataset, settings: TrainingSettings | None = None) -> Sp
     return Split(rest.subset(slice(s.train_samples)), data.subset(is_test))
 
 
-def signatures(data: Dataset) -> np.ndarray:
-    """Return a few fixed sums over each parameter. Unlike a hash, they outlast rounding."""
+def signatures(data: Dataset, space: Space) -> np.ndarray:
+    """Return a few fixed sums over each parameter. Unlike a hash, they outlast rounding.
+
+    `space` is the operator's, whose scales keep one part from hiding another.
+    """
     nodes = np.arange(1.0, data.parameters.shape[1] + 1)
     weights = np.cos(np.outer(nodes**1.5, np.sqrt(np.arange(2, 2 + _SIGNATURE_SIZE))))
+    weights /= space.scales[:, None]
     return np.concatenate([block @ weights for block in data.parameters.blocks()])
 
 
-def unseen(data: Dataset, seen: np.ndarray) -> Dataset:
+def unseen(data: Dataset, seen: np.ndarray, space: Space) -> Dataset:
     """Return the samples whose parameter is not among those with the signatures `seen`."""
     if len(seen) == 0 or len(data) == 0:
         return data
-    distances = scipy.spatial.KDTree(seen).query(signatures(data))[0]
+    distances = scipy.spatial.KDTree(seen).query(signatures(data, space))[0]
     return data.subset(distances > 1e-6 * np.abs(seen).max(axis=0).sum())

@@ -75,7 +75,10 @@ class Stepper:
         return loss, noise
 
     def _directions(self, samples: int, generator: torch.Generator) -> Tensor | None:
-        count, outputs = self._settings.directions or 1, self._samples.outputs.shape[1]
+        known = (
+            self._samples.outputs if self._samples.jacobians is None else self._samples.jacobians
+        )
+        count, outputs = self._settings.directions or 1, known.shape[1]
         if self._settings.jacobian_loss != "sketched" or count >= outputs:
             return None
         return random_directions(samples, count, outputs, generator=generator)

@@ -20,6 +20,7 @@ import numpy as np
 
 from dinokit.data import Description, DinokitError
 from dinokit.data.model import describe
+from dinokit.data.store.records import as_stored
 
 _LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "HYDRA_", "MPI_LOCAL", "MV2_COMM_", "SLURM_")
 _MODEL = 0
@@ -110,7 +111,7 @@ class _Server:
     def answer(self, request: Any) -> Any:
         if callable(request):
             self._model = model = request()
-            return getattr(model, "origin", {}), describe(model), model.prior is not None
+            return getattr(model, "origin", {}), as_stored(describe(model)), model.prior is not None
         key, method, arguments, dropped = request
         for old in dropped:
             del self._kept[old]

@@ -11,14 +11,14 @@ from dolfinx import fem
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from dinokit.data import InputError
-from dinokit.data.selected_inverse import covariance_diagonal
+from dinokit.data import InputError, SparsePrior
+from dinokit.data.prior import entrywise
 from dinokit.pde.fem.assembly import assemble_matrix, assemble_vector
-from dinokit.pde.fem.spaces import as_function, size_of
+from dinokit.pde.fem.spaces import as_function
 from dinokit.pde.linear.choice import choose_solver
 
 
-class BiLaplacianPrior:
+class BiLaplacianPrior(SparsePrior):
     """N(mean, K^-1 M K^-1), with M the mass matrix and K the matrix of
 
         gamma (Theta grad a, grad b) + delta (a, b) + sqrt(gamma delta) / 1.42 (a, b)_boundary.
@@ -26,44 +26,47 @@ class BiLaplacianPrior:
     Give `gamma` and `delta`, or the `variance` and `correlation_length` that the field has away
     from the boundary. The last term, the Robin term, keeps the variance from doubling there.
     `anisotropy` is Theta. `mean` is a number, nodal values or a function of points. The components
-    of a vector field are independent. `petsc` chooses a solver for K, as in `SolverSettings`.
+    of a vector field are independent, and each of the four coefficients may be a list with a value
+    for each. `petsc` chooses a solver for K, as in `SolverSettings`.
     """
+
+    stored_as = SparsePrior
 
     def __init__(
         self,
         space: fem.FunctionSpace,
         *,
-        gamma: float | None = None,
-        delta: float | None = None,
-        variance: float | None = None,
-        correlation_length: float | None = None,
+        gamma: ArrayLike | None = None,
+        delta: ArrayLike | None = None,
+        variance: ArrayLike | None = None,
+        correlation_length: ArrayLike | None = None,
         anisotropy: ArrayLike | None = None,
         mean: Any = 0.0,
         robin: bool = True,
         petsc: str = "",
     ) -> None:
         self.space, self._petsc, mesh = space, petsc, space.mesh
-        self._size = size_of(space)
         if space.ufl_element().is_mixed or space.ufl_element().sobolev_space.name != "H1":
             raise InputError("The bi-Laplacian prior needs a continuous space, such as ('P', 1).")
         theta = _anisotropy(anisotropy, mesh.geometry.dim)
-        self.gamma, self.delta = _coefficients(
-            gamma, delta, variance, correlation_length, theta, mesh.topology.dim
-        )
-        self.mean = as_function(space, mean).x.array.copy()
+        shape = space.ufl_element().reference_value_shape
+        given = {"gamma": gamma, "delta": delta, "variance": variance}
+        known = _for_each_component(shape, **given, correlation_length=correlation_length)
+        self.gamma, self.delta = _coefficients(known, theta, mesh.topology.dim)
+
+        def times(factors: np.ndarray, field: Any) -> Any:
+            return ufl.elem_mult(fem.Constant(mesh, factors), field)
 
         a, b = ufl.TrialFunction(space), ufl.TestFunction(space)
-        degree = 2 * space.ufl_element().embedded_superdegree
-        self._dx = ufl.dx(degree=degree)
-        diffusion = fem.Constant(mesh, self.gamma * theta)
-        reaction = fem.Constant(mesh, self.delta)
-        leakage = fem.Constant(mesh, robin * math.sqrt(self.gamma * self.delta) / 1.42)
+        self._dx = ufl.dx(degree=2 * space.ufl_element().embedded_superdegree)
+        flux = ufl.dot(ufl.grad(times(self.gamma, a)), fem.Constant(mesh, theta))
+        leakage = robin * np.sqrt(self.gamma * self.delta) / 1.42
         self.mass = assemble_matrix(ufl.inner(a, b) * self._dx)
-        self.stiffness = assemble_matrix(
-            (ufl.inner(ufl.dot(ufl.grad(a), diffusion), ufl.grad(b)) + reaction * ufl.inner(a, b))
-            * self._dx
-            + leakage * ufl.inner(a, b) * ufl.ds
+        stiffness = assemble_matrix(
+            (ufl.inner(flux, ufl.grad(b)) + ufl.inner(times(self.delta, a), b)) * self._dx
+            + ufl.inner(times(leakage, a), b) * ufl.ds
         )
+        super().__init__(as_function(space, mean).x.array.copy(), stiffness, self.mass)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Draw one field, as nodal values (dM,)."""
@@ -74,13 +77,9 @@ class BiLaplacianPrior:
         )
         return field
 
-    def variance(self) -> np.ndarray:
-        """Return the exact variance at each node."""
-        return covariance_diagonal(self.stiffness, self.mass)
-
     @cached_property
     def _solver(self) -> Any:
-        solver = choose_solver(self.stiffness, np.arange(self._size), self._petsc)
+        solver = choose_solver(self.stiffness, np.arange(self.size), self._petsc)
         return solver.order, solver.factor(self.stiffness.data)
 
     @cached_property
@@ -116,27 +115,28 @@ def _anisotropy(anisotropy: ArrayLike | None, dimension: int) -> np.ndarray:
     return theta
 
 
-def _coefficients(
-    gamma: float | None,
-    delta: float | None,
-    variance: float | None,
-    length: float | None,
-    theta: np.ndarray,
-    dimension: int,
-) -> tuple[float, float]:
-    """Return gamma and delta. The field is a Matern field of smoothness 2 - dimension / 2."""
-    given = {"gamma": gamma, "delta": delta, "variance": variance, "correlation_length": length}
-    for name, value in given.items():
-        if value is not None and not 0 < value < math.inf:
-            raise InputError(f"The prior's {name} is {value}. It must be positive.")
-    if gamma and delta and not (variance or length):
-        return float(gamma), float(delta)
-    if not (variance and length) or gamma or delta:
+def _for_each_component(shape: tuple[int, ...], **given: Any) -> dict[str, np.ndarray]:
+    known = {name: value for name, value in given.items() if value is not None}
+    if set(known) not in ({"gamma", "delta"}, {"variance", "correlation_length"}):
         raise InputError("Give the prior gamma and delta, or variance and correlation_length.")
+    arrays = entrywise(math.prod(shape), **{name: np.ravel(value) for name, value in known.items()})
+    for name, array in zip(known, arrays, strict=True):
+        if not (array > 0).all():
+            raise InputError(f"The prior's {name} is {known[name]}. It must be positive.")
+    return {name: array.reshape(shape)[()] for name, array in zip(known, arrays, strict=True)}
+
+
+def _coefficients(
+    known: dict[str, np.ndarray], theta: np.ndarray, dimension: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return gamma and delta. The field is a Matern field of smoothness 2 - dimension / 2."""
+    if "gamma" in known:
+        return known["gamma"], known["delta"]
+    variance, length = known["variance"], known["correlation_length"]
     smoothness = 2 - dimension / 2
     kappa = math.sqrt(8 * smoothness) / length
     # On a surface in space, Theta's mean stretch stands for that within the surface.
     stretch = math.sqrt(np.linalg.det(theta)) ** (dimension / len(theta))
     volume = (4 * math.pi) ** (dimension / 2) * stretch
-    gamma = math.sqrt(math.gamma(smoothness) / (volume * variance)) / kappa**smoothness
+    gamma = np.sqrt(math.gamma(smoothness) / (volume * variance)) / kappa**smoothness
     return gamma, gamma * kappa**2

@@ -10,7 +10,8 @@ from dolfinx import fem
 from scipy import sparse
 
 from dinokit.data import Description, InputError
-from dinokit.data.model import Prior, SolveError
+from dinokit.data.model import SolveError
+from dinokit.data.prior import Prior
 from dinokit.pde.arguments import parameter_vector
 from dinokit.pde.fem.assembly import mass_matrix
 from dinokit.pde.fem.equations import Equations, Residual
@@ -38,7 +39,7 @@ class Problem:
         state_space: fem.FunctionSpace,
         parameter_space: fem.FunctionSpace,
         observation: Observation,
-        prior: Prior | None = None,
+        prior: Any = None,
         dirichlet: Sequence[fem.DirichletBC] = (),
         initial_guess: Any = None,
         solver: SolverSettings | None = None,
@@ -87,9 +88,7 @@ class Problem:
             state_coordinates=dof_coordinates(self.state_space),
             mesh_points=points,
             mesh_cells=cells,
-            prior_mean=prior.mean if prior else None,
-            prior_stiffness=prior.stiffness if prior else None,
-            prior_weight=prior.mass if prior else None,
+            prior=self.prior if isinstance(self.prior, Prior) else None,
         )
 
     @cached_property

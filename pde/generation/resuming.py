@@ -3,17 +3,16 @@
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from dinokit.data import Dataset, DatasetError, Description
+from dinokit.data import Dataset, DatasetError, Prior, Space
 from dinokit.data.store.dataset import join_shards
 from dinokit.data.store.hdf5 import DamagedFileError
 from dinokit.data.store.header import Header
+from dinokit.data.store.records import pack
 from dinokit.data.store.shards import Shard, open_shard, shard_paths
 from dinokit.data.support.files import PARTIAL
 from dinokit.data.support.settings import describe_changes
@@ -27,17 +26,33 @@ _SAME_SOLUTION = 1e-6  # Other processors and other solvers agree more closely t
 _ABANDONED_SECONDS = 3600  # Another job may still be writing a younger file.
 
 
-def require_same_setup(
-    folder: Path, header: Header, settings: Mapping[str, Any], description: Description
-) -> None:
-    """Refuse a dataset with other settings, nodes, sensors or prior, and name the difference."""
-    if "imported_from" in header.settings:
+def require_same_setup(folder: Path, stored: Header, wanted: Header) -> None:
+    """Refuse a dataset with other settings, spaces, prior or physics, and name the difference."""
+    if "imported_from" in stored.settings:
         raise DatasetError(f"{folder} holds imported samples. Give another --out.")
-    if changes := describe_changes(header.settings, settings):
+    if changes := describe_changes(stored.settings, wanted.settings):
         raise DatasetError(f"{folder} holds a dataset with other settings: {changes}. {_REMEDY}")
-    for name in Description.__dataclass_fields__:
-        if not _close(getattr(header.description, name), getattr(description, name), 1e-10):
-            raise DatasetError(f"{folder} holds a dataset with another {name}. {_REMEDY}")
+    if cause := stored.description.difference(wanted.description):
+        raise DatasetError(f"{folder} holds a dataset with {cause}. {_REMEDY}")
+    if not _is_same_prior(stored.description.prior, wanted.description.prior):
+        raise DatasetError(f"{folder} holds a dataset with another prior. {_REMEDY}")
+    if stored.physics is not None and stored.physics != wanted.physics:
+        raise DatasetError(
+            f"{folder} holds a dataset of another problem: its equations, coefficients, boundary "
+            f"conditions or outputs have changed. {_REMEDY}"
+        )
+
+
+def _is_same_prior(stored: Prior | None, wanted: Prior | None) -> bool:
+    """Compare what they store. A dataset of format 1 kept only some priors."""
+    if stored is None or wanted is None:
+        return stored is None
+    ours, theirs = (pack({"prior": prior})[1] for prior in (stored, wanted))
+    return (
+        type(stored) is type(wanted)
+        and ours.keys() == theirs.keys()
+        and all(_close(ours[name], theirs[name], 1e-10) for name in ours)
+    )
 
 
 def intact_samples(folder: Path, header: Header, wanted: range, comm: Any) -> Dataset:
@@ -74,23 +89,26 @@ def require_same_samples(data: Dataset, sampler: Sampler) -> None:
     supplied = sampler.supplied
     for batch in [data.subset([0])] if supplied is None else data.batches():
         for index, m in zip(batch.indices.tolist(), batch.parameters[:], strict=True):
-            if (supplied is not None and index >= len(supplied)) or not _close(
-                m, sampler.parameter(index), _SAME_SOLUTION
+            if (supplied is not None and index >= len(supplied)) or not _same_parts(
+                data.description.parameters, m, sampler.parameter(index)
             ):
                 raise DatasetError(
                     f"Sample {index} in {data.path} has another parameter than it would get now: "
                     f"the prior or the parameter file has changed. {_REMEDY}"
                 )
     value = np.asarray(sampler.model.linearize(data.parameters[0]).value)
-    if not _close(data.outputs[0], value, _SAME_SOLUTION):
+    if not _same_parts(data.description.outputs, data.outputs[0], value):
         raise DatasetError(
             f"Sample {data.indices[0]} in {data.path} has other outputs than the problem gives "
             f"now: its code, its data or its solver's accuracy has changed. {_REMEDY}"
         )
 
 
-def _close(a: Any, b: Any, tolerance: float) -> bool:
-    if a is None or b is None or a.shape != b.shape:
-        return a is b
-    norm = sparse.linalg.norm if sparse.issparse(a) else np.linalg.norm
-    return bool(norm(a - b) <= tolerance * norm(a))
+def _same_parts(space: Space, stored: np.ndarray, new: np.ndarray) -> bool:
+    return stored.shape == new.shape and all(
+        _close(stored[part.entries], new[part.entries], _SAME_SOLUTION) for part in space
+    )
+
+
+def _close(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
+    return a.shape == b.shape and bool(np.linalg.norm(a - b) <= tolerance * np.linalg.norm(a))

@@ -3,16 +3,30 @@
 import contextlib
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dinokit.data import Dataset, InputError, active_subspace, kle, open_dataset, pod
+from dinokit.data import (
+    Basis,
+    Dataset,
+    Description,
+    InputError,
+    Space,
+    active_subspace,
+    kle,
+    open_dataset,
+    pod,
+)
+from dinokit.data.description import SizedDescription
 from dinokit.data.model import Model, SolveError, describe
 from dinokit.data.readers.parameters import open_parameter_rows
-from dinokit.data.store.header import HEADER_NAME, Example, Header, read_header, write_header
+from dinokit.data.scales import with_scales
+from dinokit.data.store.header import HEADER_NAME, Header, read_header, write_header
+from dinokit.data.store.records import as_stored
 from dinokit.data.support.files import require_own_folder
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.data.support.threads import one_thread_by_default
@@ -22,6 +36,8 @@ from dinokit.pde.generation.sampling import Extent, GenerationSettings, Sampler
 from dinokit.pde.generation.scheduling import solve_samples
 
 _FIELD_RANK = 64
+_TRIES = 3
+_FLOAT32_RANGE = 1e-25, 1e25  # For the largest entry, with room for the others and for sums.
 
 
 def generate(
@@ -34,9 +50,11 @@ def generate(
     settings: GenerationSettings | None = None,
     comm: Any = None,
     progress: Progress = no_progress,
+    **changes: Any,
 ) -> Dataset:
     """Make those of the samples `start` to `start + samples - 1` that `out` does not hold yet.
 
+    Other keywords are fields of `GenerationSettings`, and go before those of `settings`.
     Collective over `comm`, by default MPI's world. Every rank passes a model of its own. Jobs that
     know nothing of each other may fill one folder at once.
     """
@@ -45,11 +63,11 @@ def generate(
     wanted = range(extent.start, extent.start + extent.samples)
     on_first_rank(comm, lambda: require_own_folder(folder, HEADER_NAME, "dataset"))
     with one_thread_by_default(), contextlib.ExitStack() as stack:
-        chosen = settings or GenerationSettings()
+        chosen = (settings or GenerationSettings()).replace(**changes)
         sampler = together(comm, lambda: prepare_sampler(model, chosen, extent.seed, wanted, stack))
         pilot = folder / f".pilot-{start}"
         if not on_first_rank(comm, (folder / HEADER_NAME).exists):
-            sampler = _with_example(_with_bases(sampler, pilot, comm, progress), comm)
+            sampler = _with_bases(_with_example(sampler, comm), pilot, comm, progress)
         _fill(sampler, folder, wanted, comm, progress, "Solving")
         on_first_rank(comm, lambda: shutil.rmtree(pilot, ignore_errors=True))
     return on_first_rank(comm, lambda: open_dataset(folder))
@@ -63,24 +81,32 @@ def prepare_sampler(
     stack: contextlib.ExitStack,
 ) -> Sampler:
     """Return the sampler for a dataset that has no bases yet."""
-    description, supplied = describe(model), None
-    if description.output_mass is not None and settings.output_rank is None:
+    description, supplied = as_stored(describe(model)), None
+    if settings.random_rows and settings.output_rank:
+        raise InputError(
+            "Jacobians are kept in `output_rank` or `random_rows` rows. Give only one."
+        )
+    has_fields = description.outputs is not None and description.outputs.has_fields
+    if has_fields and not (settings.output_rank or settings.random_rows):
         settings = settings.replace(output_rank=_FIELD_RANK)
     if settings.parameters is not None:
         path = Path(settings.parameters)
         nodes = description.parameter_coordinates
-        size = None if nodes is None else len(nodes)
+        size = description.parameters.size if description.parameters else None
         supplied = stack.enter_context(open_parameter_rows(path, size, nodes=nodes))
         if wanted.stop > len(supplied):
             raise InputError(f"{path} has {len(supplied)} samples, and {wanted.stop} are needed.")
         # The samples are not the prior's, so its covariance would weigh the errors wrongly.
-        description = replace(description, prior_mean=None, prior_stiffness=None, prior_weight=None)
+        description = description.replace(prior=None)
     recorded = {
         **getattr(model, "origin", {"problem": type(model).__name__}),
         **settings.model_dump(exclude={"max_failures"}),
         "seed": seed,
     }
-    return Sampler(model, Header(recorded, description), settings, seed, supplied)
+    physics = model.fingerprint() if hasattr(model, "fingerprint") else None
+    rows = None if settings.jacobians == "none" else settings.random_rows
+    header = Header(recorded, description, random_rows=rows, physics=physics)
+    return Sampler(model, header, settings, seed, supplied)
 
 
 def _with_bases(sampler: Sampler, folder: Path, comm: Any, progress: Progress) -> Sampler:
@@ -95,34 +121,67 @@ def _with_bases(sampler: Sampler, folder: Path, comm: Any, progress: Progress) -
         _fill(run, folder / name, range(count), comm, progress, f"Pilot run for the {name}")
         return folder / name
 
-    header = sampler.header
-    if settings.jacobians != "none" and (rank := settings.output_rank):
-        states = pilot(header, "outputs", "none")
-        basis = on_first_rank(comm, lambda: pod(open_dataset(states), rank))
-        header = replace(header, output_basis=basis)
-    if settings.jacobians == "basis":
-        if settings.input_basis == "active":
-            data = pilot(header, "inputs", "whole")
-            basis = on_first_rank(
-                comm, lambda: active_subspace(open_dataset(data), settings.input_rank)
-            )
-        else:
-            basis = on_first_rank(comm, lambda: kle(header.description, settings.input_rank))
-        header = replace(header, input_basis=basis)
+    def fitted(
+        header: Header, name: str, jacobians: str, fit: Callable[[Dataset], Basis]
+    ) -> Header:
+        """Return the header with the basis, and with the scales that the basis rests on."""
+        path = pilot(header, f"{name}s", jacobians)
+
+        def work() -> tuple[Description, Basis]:
+            data = with_scales(open_dataset(path))
+            return data.description, fit(data)
+
+        about, basis = on_first_rank(comm, work)
+        changes: dict[str, Any] = {"description": about, f"{name}_basis": basis}
+        return replace(header, **changes)
+
+    header, rank = sampler.header, settings.input_rank
+    if settings.jacobians != "none" and (output_rank := settings.output_rank):
+        header = fitted(header, "output", "none", lambda data: pod(data, output_rank))
+    if settings.jacobians == "basis" and settings.input_basis == "active":
+        header = fitted(header, "input", "whole", lambda data: active_subspace(data, rank))
+    elif settings.jacobians == "basis":
+        header = replace(
+            header, input_basis=on_first_rank(comm, lambda: kle(header.description, rank))
+        )
     return replace(sampler, header=header)
 
 
 def _with_example(sampler: Sampler, comm: Any) -> Sampler:
-    """Keep the state of sample 0 for plots. This solve also finds a faulty model early."""
+    """Solve one sample for the sizes, the range of its Jacobian, and a state to draw.
 
-    def solve() -> Example | None:
-        m = sampler.parameter(0)
-        with contextlib.suppress(SolveError):
-            if (state := getattr(sampler.model.linearize(m), "state", None)) is not None:
-                return Example(m, np.array(state, dtype=np.float64))
-        return None
+    This solve also finds a faulty model early.
+    """
 
-    return replace(sampler, header=replace(sampler.header, example=on_first_rank(comm, solve)))
+    def look() -> Header:
+        header = sampler.header
+        for index in range(min(_TRIES, len(sampler.supplied or range(_TRIES)))):
+            m = sampler.parameter(index)
+            try:
+                at_m = sampler.model.linearize(m.copy())
+            except SolveError:
+                continue
+            about = header.description.sized(len(m), np.size(at_m.value))
+            if (state := getattr(at_m, "state", None)) is not None:
+                header = replace(header, example={"parameter": m, "state": np.array(state, float)})
+            is_wide = sampler.settings.jacobians != "none" and _leaves_float32(at_m.value, m, about)
+            return replace(header, description=about, needs_float64=is_wide)
+        return header
+
+    return replace(sampler, header=on_first_rank(comm, look))
+
+
+def _leaves_float32(q: np.ndarray, m: np.ndarray, about: SizedDescription) -> bool:
+    """Judge by the size of each part, alone and in its norm, and by their quotients."""
+
+    def sizes(space: Space, vector: np.ndarray) -> np.ndarray:
+        parts = [(part, vector[None, part.entries]) for part in space]
+        found = np.array([[np.abs(own).max(), part.norms(own)[0]] for part, own in parts])
+        return np.append(found[found > 0], 1.0)
+
+    outputs = sizes(about.outputs, np.ravel(q))
+    every = np.divide.outer(outputs, sizes(about.parameters, m))
+    return bool(every.min() < _FLOAT32_RANGE[0] or every.max() > _FLOAT32_RANGE[1])
 
 
 def _fill(
@@ -134,9 +193,7 @@ def _fill(
         if not (folder / HEADER_NAME).exists():
             write_header(folder, sampler.header)
         header = read_header(folder)
-        resuming.require_same_setup(
-            folder, header, sampler.header.settings, sampler.header.description
-        )
+        resuming.require_same_setup(folder, header, sampler.header)
         return header
 
     settled = replace(sampler, header=on_first_rank(comm, settle_header))

@@ -1,21 +1,26 @@
 """From a sample's index to the arrays that a dataset stores for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from dinokit.data import InputError
+from dinokit.data.basis import slopes
+from dinokit.data.description import SizedDescription
 from dinokit.data.model import Linearization, Model, SolveError
 from dinokit.data.store.header import Header
 from dinokit.data.store.lazy import LazyArray
+from dinokit.data.store.rows import direction_sampler, row_metric
 from dinokit.data.store.shards import Sample
 from dinokit.data.support.limits import LARGEST
 from dinokit.data.support.settings import Settings
 
 _NORM_PROBES = 4
-_PILOT_STREAM, _PROBE_STREAM = 1, 2
+_PILOT_STREAM, _PROBE_STREAM, _ROW_STREAM = 1, 2, 3
 
 
 class Extent(Settings):
@@ -36,6 +41,8 @@ class GenerationSettings(Settings):
     input_rank: int = Field(default=200, ge=1)
     output_rank: int | None = Field(default=None, ge=1)
     """Take Jacobians in this many POD directions of a pilot run. For a field it defaults to 64."""
+    random_rows: int | None = Field(default=None, ge=1)
+    """Keep only so many random combinations of the Jacobian's rows for each output part."""
     pilot_samples: int = Field(default=256, ge=2, le=LARGEST.samples)
     parameters: str | None = None
     """A file whose row i is the parameter of sample i."""
@@ -69,10 +76,7 @@ class Sampler:
         if sample["outputs"].ndim != 1:
             raise InputError(f"The model's value has the shape {np.shape(at_m.value)}, not (dQ,).")
         if self.settings.jacobians != "none":
-            jacobian = self._stored_jacobian(at_m, len(m))
-            sample["jacobians"] = jacobian.astype(self.settings.jacobian_dtype, order="C")
-            if self.header.input_basis or self.header.output_basis:
-                sample["jacobian_norms"] = self._norm(at_m, jacobian, index, len(m))
+            sample |= self._derivatives(at_m, m, index)
         for name, array in sample.items():
             if not np.isfinite(array).all():
                 raise SolveError(f"The {name} hold NaN or infinity.")
@@ -86,29 +90,76 @@ class Sampler:
             raise InputError("The problem has no prior. Give it one, or --set parameters=FILE.")
         return np.array(self.model.prior.sample(rng), dtype=np.float64)
 
-    def _stored_jacobian(self, at_m: Linearization, size: int) -> np.ndarray:
-        """Return J in the header's bases, by tangent or adjoint solves, whichever are fewer."""
-        inputs, outputs = self.header.input_basis, self.header.output_basis
-        rows = outputs.rank if outputs else len(at_m.value)
-        if (inputs.rank if inputs else size) < rows and (inputs or outputs):
-            columns = at_m.jvp(inputs.decoder) if inputs else at_m.jacobian()
-            return outputs.encoder.T @ columns if outputs else columns
-        whole = at_m.vjp(outputs.encoder).T if outputs else np.asarray(at_m.jacobian())
-        if whole.shape != (rows, size):
-            raise InputError(f"The model's Jacobian is {whole.shape}, not {(rows, size)}.")
-        return whole @ inputs.decoder if inputs else whole
+    def _derivatives(self, at_m: Linearization, m: np.ndarray, index: int) -> dict[str, np.ndarray]:
+        header, arrays = self.header, {}
+        dtype = "float64" if header.needs_float64 else self.settings.jacobian_dtype
+        left = header.output_basis.encoder if header.output_basis else None
+        if header.random_rows:
+            arrays["directions"] = self._draw_directions(self._rng(index, _ROW_STREAM)).astype(
+                dtype
+            )
+            left = arrays["directions"].T.astype(np.float64)
+        jacobian = self._stored_jacobian(at_m, m, left)
+        if header.input_basis or header.output_basis:
+            arrays["jacobian_norms"] = self._norms(at_m, m, left, jacobian, index)
+        return arrays | {"jacobians": jacobian.astype(dtype, order="C")}
 
-    def _norm(self, at_m: Linearization, stored: np.ndarray, index: int, size: int) -> np.ndarray:
-        """Return |J C^(1/2)|: exact for the stored part, from random probes for the rest."""
-        description, rng = self.header.description, self._rng(index, _PROBE_STREAM)
-        inputs, outputs = self.header.input_basis, self.header.output_basis
-        if description.prior_mean is None:
-            probes = rng.standard_normal((size, _NORM_PROBES))
+    @cached_property
+    def _about(self) -> SizedDescription:
+        """A header with bases or random rows knows the sizes."""
+        return self.header.description.sized(0, 0)
+
+    @cached_property
+    def _draw_directions(self) -> Callable[[np.random.Generator], np.ndarray]:
+        return direction_sampler(self.header.random_rows or 1, self._about.outputs)
+
+    @cached_property
+    def _row_metrics(self) -> list[Any]:
+        return [row_metric(self.header, self._about.outputs, part) for part in self._about.outputs]
+
+    def _stored_jacobian(
+        self, at_m: Linearization, m: np.ndarray, left: np.ndarray | None
+    ) -> np.ndarray:
+        """Return left^T J in the input basis, by tangent or adjoint solves, whichever are fewer."""
+        right = None
+        if (inputs := self.header.input_basis) is not None:
+            right = inputs.decoder
+            right = (
+                right
+                if inputs.logarithmic is None
+                else slopes(m, inputs.logarithmic)[:, None] * right
+            )
+        rows = len(at_m.value) if left is None else left.shape[1]
+        if (len(m) if right is None else right.shape[1]) < rows and not (left is right is None):
+            columns = at_m.jacobian() if right is None else at_m.jvp(right)
+            return columns if left is None else left.T @ columns
+        whole = np.asarray(at_m.jacobian()) if left is None else at_m.vjp(left).T
+        if whole.shape != (rows, len(m)):
+            raise InputError(f"The model's Jacobian is {whole.shape}, not {(rows, len(m))}.")
+        return whole if right is None else whole @ right
+
+    def _norms(
+        self,
+        at_m: Linearization,
+        m: np.ndarray,
+        left: np.ndarray | None,
+        stored: np.ndarray,
+        index: int,
+    ) -> np.ndarray:
+        """Return |J C^(1/2)| for each part: exact for what is stored, from probes for the rest."""
+        about, inputs, outputs = self._about, self.header.input_basis, self.header.output_basis
+        white = self._rng(index, _PROBE_STREAM).standard_normal((_NORM_PROBES, about.spread.size))
+        probes, stretch = about.spread.apply_root(white).T, slopes(m, about.logarithmic)
+        rows = stored if inputs else stored * stretch
+        kept = rows @ (inputs.encoder.T @ probes if inputs else probes)
+        whole = at_m.jvp(stretch[:, None] * probes)
+        if outputs:
+            rest = (whole - outputs.decoder @ kept).T
+            lost = [np.square(part.norms(rest[:, part.entries])).sum() for part in about.outputs]
         else:
-            draws = [self._draw(rng) - description.prior_mean for _ in range(_NORM_PROBES)]
-            probes = np.column_stack(draws)
-        kept = stored @ (inputs.encoder.T @ probes if inputs else probes)
-        rest = at_m.jvp(probes) - (outputs.decoder @ kept if outputs else kept)
-        cut_off = np.sum(rest * description.apply_output_mass(rest)) / _NORM_PROBES
-        exact = np.square(stored).sum() if inputs else description.prior_gram(stored).trace()
-        return np.asarray(np.sqrt(exact + cut_off))
+            rest = (whole if left is None else left.T @ whole) - kept
+            lost = [np.vdot(rest, metric @ rest) for metric in self._row_metrics]
+        a, b = (rows, rows) if inputs else about.spread.gram_factors(rows)
+        exact = [np.vdot(a, metric @ b) for metric in self._row_metrics]
+        norms = np.sqrt(np.add(exact, np.divide(lost, _NORM_PROBES)))
+        return norms if len(norms) > 1 else norms.reshape(())

@@ -67,7 +67,7 @@ def test_a_row_past_the_end_is_an_index_error(toy_data):
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_data_loader_workers_match_none(toy_data, start):
     some = toy_data.subset(slice(40))
-    some.description.apply_covariance(np.ones((49, 1)))  # Leaves a factorization behind.
+    some.description.prior.apply_covariance(np.ones((49, 1)))  # Leaves a factorization behind.
     loader = DataLoader(some, batch_size=7, num_workers=2, multiprocessing_context=start)
     for ours, plain in zip(loader, DataLoader(some, batch_size=7), strict=True):
         assert all(torch.equal(ours[name], plain[name]) for name in plain)
@@ -116,7 +116,7 @@ def test_a_newer_format_asks_for_an_upgrade(copy, pattern):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "name"), [("shard-*.h5", "outputs"), ("dataset.h5", "description/prior_mean")]
+    ("pattern", "name"), [("shard-*.h5", "outputs"), ("dataset.h5", "description/prior/mean")]
 )
 def test_an_absurd_size_is_refused_unread(copy, pattern, name):
     with h5py.File(min(copy.glob(pattern)), "r+") as file:

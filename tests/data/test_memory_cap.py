@@ -70,9 +70,9 @@ def write_bad_datasets(folder, good):
         del file["checksums/outputs"]
         file["checksums"].create_dataset("outputs", (10**12,), "u4", chunks=(8,))
     with edit("matrix", "dataset.h5") as file:
-        file["description/prior_weight/shape"][:] = 10**12
+        file["description/prior/weight/shape"][:] = 10**12
     with edit("version", "dataset.h5") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 99
     causes = {"sums": "more than the file holds", "matrix": "is damaged", "version": "Upgrade"}
     return {f"info {name}": cause for name, cause in causes.items()}
 

@@ -11,7 +11,7 @@ from vtkmodules.vtkFiltersParallel import vtkIntegrateAttributes
 from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 
 from dinokit.data import Description
-from dinokit.data.store.paraview import FieldWriter
+from dinokit.data.store.paraview import write_parts
 from dinokit.operators import load_operator, novelty, predict, train
 from dinokit.pde.fem.spaces import dof_coordinates, mesh_arrays
 from toy import Toy
@@ -100,8 +100,8 @@ def test_vtk_integrates_a_written_field(tmp_path, cell, degree):
     nodes = dof_coordinates(fem.functionspace(domain, ("P" if degree else "DG", degree, (2,))))
     points, cells = mesh_arrays(domain)
     values = (nodes[:, 0] + 2 * nodes[:, 1]) * np.resize([1, -2], len(nodes))
-    writer = FieldWriter(nodes, Description(mesh_points=points, mesh_cells=cells))
-    writer.write(tmp_path / "u.vtu", {"u": values})
+    about = Description(nodes, mesh_points=points, mesh_cells=cells)
+    write_parts(tmp_path / "u.vtu", about.parameters, {"u": values})
     integral = vtkIntegrateAttributes()
     integral.SetInputData(read_with_vtk(tmp_path / "u.vtu"))
     integral.Update()

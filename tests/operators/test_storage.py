@@ -89,10 +89,10 @@ def test_a_damaged_file_is_refused(trained, tmp_path, damage):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda tree: tree["weights"]["output_mean"].fill_(torch.nan), "output_mean is not finite"),
-        (lambda tree: tree["weights"].update(input_mean=torch.ones(2)), "input basis do not fit"),
+        (lambda tree: tree["output_basis"].mean.fill(np.nan), "output_mean is not finite"),
+        (lambda tree: vars(tree["input_basis"]).update(mean=np.ones(2)), "input basis do not fit"),
         (lambda tree: tree["architecture"].update(width=8192, depth=64), "too few weights"),
-        (lambda tree: tree.pop("spaces"), "no 'spaces'"),
+        (lambda tree: tree.pop("description"), "no 'description'"),
     ],
 )
 def test_an_intact_file_with_wrong_contents_is_refused(trained, tmp_path, command, change, cause):

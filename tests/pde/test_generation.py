@@ -119,7 +119,9 @@ def test_jacobians_in_an_input_basis(tmp_path, small_wells, basis, rank):
     for row in range(6):
         whole = small_wells.linearize(data.parameters[row]).jacobian()
         assert relative(data.jacobians[row], whole @ stored.decoder @ stored.encoder.T) < 1e-5
-        ratios.append(data.jacobian_norms[row] ** 2 / data.description.prior_gram(whole).trace())
+        ratios.append(
+            data.jacobian_norms[row] ** 2 / np.vdot(*data.description.prior.gram_factors(whole))
+        )
     assert np.mean(ratios) == pytest.approx(1, abs=0.05)
 
 

@@ -1,0 +1,30 @@
+"""What a built-in network declares about itself."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from dinokit.operators.networks.geometry import Spaces
+
+
+class Network(nn.Module):
+    """A map from the input basis's coordinates (batch, rank) to the output basis's.
+
+    It may define `value_and_rows`, where that is quicker than autograd: see `rows.py`.
+    """
+
+    is_spatial: ClassVar[bool] = False
+    """Whether it works in physical space, where single coordinates must not be rescaled."""
+    defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+    """Training settings that replace the recipe's."""
+
+    @classmethod
+    def between(cls, spaces: Spaces, *, width: int, depth: int, **_: Any) -> Self:
+        """Build it from the sizes of an `Architecture`."""
+        return cls(spaces.input_basis.rank, spaces.output_basis.rank, width=width, depth=depth)
+
+    def for_export(self) -> nn.Module:
+        """Return the same function in operations that torch's exporters can take."""
+        return self
