@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import scipy
@@ -74,7 +74,7 @@ def pack(tree: Mapping[str, Any]) -> tuple[str, dict[str, np.ndarray]]:
             return value.item()
         if isinstance(value, str | int | float | None):
             return value
-        kind: Any = vars(type(value)).get("stored_as", type(value))
+        kind = cast(Any, vars(type(value)).get("stored_as", type(value)))
         if _KINDS.get(kind.__name__) is not kind:
             raise NotStorableError(f"A {kind.__name__} cannot be stored.")
         keys = getattr(kind, "stored", None) or [field.name for field in dataclasses.fields(kind)]

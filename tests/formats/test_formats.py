@@ -3,6 +3,7 @@
 Never remake these files. A new version adds its own.
 """
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from dinokit.data import open_dataset
 from dinokit.data.store import hdf5, model_file
 from dinokit.operators import load_operator
+from dinokit.pde import generate, load_problem
 
 HERE = Path(__file__).parent
 
@@ -23,6 +25,22 @@ def test_a_dataset(version):
         assert getattr(data, name)[:][:2] == pytest.approx(expected[name], abs=1e-6)
     assert data.indices.tolist() == list(range(10))
     assert data.description.output_mass.sum() == pytest.approx(1)
+
+
+def test_a_dataset_of_format_1_can_be_extended(tmp_path):
+    folder = shutil.copytree(HERE / "dataset-1", tmp_path / "data")
+    problem = load_problem("line", cells=3, observe="state")
+    settings = {"jacobians": "basis", "input_rank": 6, "output_rank": 4, "pilot_samples": 8}
+    data, earlier = (
+        generate(problem, folder, samples=12, **settings),
+        open_dataset(HERE / "dataset-1"),
+    )
+    assert np.array_equal(data.jacobians[:10], earlier.jacobians[:])
+    at_m = problem.linearize(data.parameters[11])
+    left, right = data.header.output_basis.encoder, data.header.input_basis.decoder
+    assert data.outputs[11] == pytest.approx(at_m.value)
+    assert data.stored_jacobians[11] == pytest.approx(left.T @ at_m.jvp(right), abs=1e-6)
+    assert data.jacobian_norms[:].shape == (12,)
 
 
 @pytest.mark.parametrize("architecture", ["residual", "mlp", "deeponet", "fno"])

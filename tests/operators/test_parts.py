@@ -1,6 +1,7 @@
 """Parameters and outputs of several parts, in any units and in each way to store Jacobians."""
 
 import copy
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from dinokit.pde import generate
 from parted import PARTS, Parted
 
 QUICK = {"recipe": "fast", "width": 16, "depth": 1, "epochs": 12, "precision": "float32"}
-QUICK |= {"device": "cpu", "cutoff": 1e-4}
+QUICK |= {"device": "cpu", "cutoff": 1e-4, "lr": 0.03}
 STORAGE = {
     "whole": {"output_rank": 15},
     "bases": {"jacobians": "basis", "input_rank": 9, "output_rank": 6, "pilot_samples": 40},
@@ -145,3 +146,18 @@ def test_without_jacobians_none_are_read(plain, monkeypatch):
         data, test_samples=0, validation_samples=0, jacobian_loss="none", input_basis="kle", **QUICK
     )
     assert not result.operator.reduced.linear.any()
+
+
+def test_evaluation_takes_memory_linear_in_the_outputs(tmp_path):
+    rng = np.random.default_rng(0)
+    m, weights = rng.standard_normal((30, 3)), rng.standard_normal((outputs := 5000, 3))
+    arrays = {"parameters": m, "outputs": m @ weights.T, "jacobians": np.stack([weights] * 30)}
+    data = import_dataset(arrays, tmp_path)
+    operator = train(data, **QUICK | {"epochs": 1}).operator
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        evaluate(operator, data)
+        of_numpy = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    of_torch = max(event.self_cpu_memory_usage for event in profile.events())
+    assert of_numpy + of_torch < outputs**2 * 4 / 2, "half of one square float32 matrix"

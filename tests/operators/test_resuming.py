@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import own_network
-from dinokit.data.support.errors import StoppedError
+from dinokit.data.support.errors import InputError, StoppedError
 from dinokit.operators import load_operator, train
 from dinokit.operators.training import optimizers
+from dinokit.operators.training.folder import RunFolder
 from launch import DINOKIT, TORCHRUN, finish, run, start, wait_until
 
 SMALL = {"width": 8, "depth": 1, "epochs": 4, "batch_size": 7, "device": "cpu"}
@@ -96,6 +97,15 @@ def test_ranks_join_again_and_leave_no_threads(toy_data):
     script = Path(__file__).with_name("training_again.py")
     job = "--max-restarts=1", script, toy_data.path
     assert run(*TORCHRUN, *job).succeeded().out.count("finished") == 2
+
+
+def test_a_second_run_on_a_busy_folder_is_refused_before_it_writes(toy_data, tmp_path):
+    with RunFolder(tmp_path).reserved():
+        before = sorted(tmp_path.iterdir())
+        with pytest.raises(InputError, match="in use"):
+            train(toy_data, tmp_path, **SMALL)
+        assert sorted(tmp_path.iterdir()) == before
+    train(toy_data, tmp_path, **SMALL)
 
 
 def test_a_killed_command_resumes_to_the_same_model(toy_data, tmp_path, command):

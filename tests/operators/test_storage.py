@@ -56,6 +56,21 @@ def test_an_own_network_round_trips_and_is_asked_for(toy_data, tmp_path):
         load_operator(tmp_path, network=torch.nn.Linear)
 
 
+@pytest.mark.parametrize("layer", [torch.nn.Tanh(), torch.nn.GELU("tanh")])
+def test_an_edited_own_network_is_refused(toy_data, tmp_path, layer):
+    def edited(inputs, outputs):
+        network = own_network.build(inputs, outputs)
+        network[2] = layer
+        return network
+
+    edited.__qualname__, edited.__module__ = "build", "own_network"
+    train(toy_data, tmp_path, network=own_network.build, **TINY)
+    with pytest.raises(ModelFileError, match="code has changed"):
+        load_operator(tmp_path, network=edited)
+    with pytest.raises(ModelFileError, match="code has changed"):
+        train(toy_data, tmp_path, network=edited, **TINY)
+
+
 def test_an_own_network_may_store_what_is_not_finite(toy_data, tmp_path):
     marks = torch.tensor([torch.nan, -torch.inf])
 

@@ -60,6 +60,14 @@ def test_the_variance_of_a_quadratic_vector_field():
     assert prior.variance() == pytest.approx((inverse @ prior.mass @ inverse).diagonal(), rel=1e-10)
 
 
+def test_each_component_has_its_own_variance_and_length():
+    nodes, options = space(4), {"variance": [4e22, 1e-20], "correlation_length": [0.5, 0.2]}
+    both = BiLaplacianPrior(fem.functionspace(nodes.mesh, ("P", 1, (2,))), **options).variance()
+    for i in range(2):
+        alone = BiLaplacianPrior(nodes, **{name: pair[i] for name, pair in options.items()})
+        assert both[i::2] == pytest.approx(alone.variance(), rel=1e-10, abs=0)
+
+
 def test_memory_is_linear_in_the_nodes():
     def peak(cells):
         nodes = space(cells)
