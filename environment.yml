@@ -18,6 +18,7 @@ dependencies:
   - safetensors
   # Inference
   - arviz-stats
+  - netcdf4
   - meshio
   - openpyxl
   - filelock

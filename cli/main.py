@@ -15,7 +15,7 @@ _EXTRA_OF = {
     "operators": ("torch", "arviz_stats"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "experiments": ("sklearn", "torchvision", "PIL", "tokenizers", "filelock", "pytorch_optimizer"),
-    "pde": ("numba", "llvmlite", "sksparse"),
+    "pde": ("numba", "llvmlite", "sksparse", "netCDF4"),
     "cli": (
         *("typer", "rich", "matplotlib", "numpy", "scipy", "h5py", "pydantic", "pydantic_core"),
         *("threadpoolctl", "safetensors", "meshio"),

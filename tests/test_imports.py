@@ -31,7 +31,7 @@ PACKAGE_OF = {
 # For each part: its extra, and what it imports from elsewhere for some of its work.
 INSTALLED_BY = {
     "cli": ("cli", {"torch"}),
-    "data": ("data", set()),
+    "data": ("data", {"gmsh", "netCDF4"}),
     "experiments": ("experiments", {*FENICSX, "hippylib"}),
     "operators": ("operators", {"onnxruntime"}),
     "optim": ("optim", set()),

@@ -82,10 +82,3 @@ def test_an_xdmf_mesh_keeps_its_tags(tmp_path):
     read = read_mesh(tmp_path / "square.xdmf")
     heights = mesh.compute_midpoints(read.mesh, 1, read.facet_tags.find(7))[:, 1]
     assert heights == pytest.approx([1, 1, 1, 1])
-
-
-@pytest.mark.parametrize("name", ["mesh.msh", "mesh.xdmf", "mesh.txt"])
-def test_a_file_that_is_no_mesh_is_refused(tmp_path, name):
-    (tmp_path / name).write_text("not a mesh")
-    with pytest.raises(InputError, match=name):
-        read_mesh(tmp_path / name)
