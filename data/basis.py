@@ -14,6 +14,11 @@ class Basis:
     The encoder is the inner product's matrix times the decoder, so coordinates keep that inner
     product's lengths. `eigenvalues` say how much each direction matters, largest first.
     The basis is one of logarithms in the entries that the mask `logarithmic` marks.
+
+        >>> first_axis = np.array([[1.0], [0.0]])
+        >>> basis = Basis(first_axis, first_axis, mean=np.array([0, 5]), eigenvalues=np.ones(1))
+        >>> basis.decode(basis.encode(np.array([3, 7])))
+        array([3., 5.])
     """
 
     encoder: np.ndarray

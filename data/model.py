@@ -13,11 +13,22 @@ class SolveError(DinokitError, RuntimeError):
     """The model has no solution that its solver can find at this parameter.
 
     Generation records the sample as failed and goes on. Any other exception stops it.
+
+        >>> raise SolveError("The plate buckles under this load.")
+        Traceback (most recent call last):
+        dinokit.data.model.SolveError: The plate buckles under this load.
     """
 
 
 class Linearization(Protocol):
-    """The solution at one parameter. It stays valid while the model solves at others."""
+    """The solution at one parameter. It stays valid while the model solves at others.
+
+    >>> from dinokit.pde import load_problem
+    >>> problem = load_problem("line", cells=4)
+    >>> at_m = problem.linearize(problem.prior.mean)
+    >>> at_m.value.shape, at_m.vjp(np.ones(50)).shape, at_m.jacobian().shape
+    ((50,), (25,), (50, 25))
+    """
 
     @property
     def value(self) -> np.ndarray:
@@ -38,6 +49,17 @@ class Model(Protocol):
 
     It may also have `describe()`, which returns a `Description` for its datasets, and
     `fingerprint()`, which returns JSON values that change whenever its physics does.
+
+        >>> from types import SimpleNamespace
+        >>> from dinokit.data import UniformPrior
+        >>> from dinokit.pde import generate
+        >>> class Squares:
+        ...     prior = UniformPrior(0, 1, size=2)
+        ...     def linearize(self, m):
+        ...         J = np.diag(2 * m)
+        ...         return SimpleNamespace(value=m**2, jvp=J.dot, vjp=J.T.dot, jacobian=lambda: J)
+        >>> len(generate(Squares(), "squares", samples=3))
+        3
     """
 
     @property

@@ -121,6 +121,11 @@ class GaussianPrior(Prior):
     """The distribution of m = mean + S w. Its covariance is C = S S^T.
 
     A new one defines `mean`, `size`, `apply_root`, `apply_root_transposed` and `variance`.
+
+        >>> from dinokit.data import IndependentPrior
+        >>> IndependentPrior(std=[2, 3]).apply_covariance(np.eye(2))
+        array([[4., 0.],
+               [0., 9.]])
     """
 
     is_gaussian = True

@@ -30,6 +30,12 @@ def active_subspace(data: Dataset, rank: int, *, seed: int = 0, passes: int = 3)
     They solve E[J^T J] v = eigenvalue C^-1 v, with J measured in the outputs' norm and C the
     prior's covariance. Under a Gaussian or log-normal prior, their coordinates are independent
     standard normals. `seed` starts the randomized solver, which makes `passes` over the data.
+
+        >>> from dinokit.data import import_dataset
+        >>> m = np.random.default_rng(0).standard_normal((20, 3))
+        >>> arrays = {"parameters": m, "outputs": m[:, 1:2], "jacobians": [[[0, 1, 0]]] * 20}
+        >>> abs(active_subspace(import_dataset(arrays, "second"), 1).decoder.T).round(6)
+        array([[0., 1., 0.]])
     """
     _require_samples(data, 1)
     data = with_scales(data)
@@ -70,7 +76,11 @@ def kle(data: Dataset | Description, rank: int, *, seed: int = 0, passes: int = 
 
     This is its Karhunen-Loeve expansion (KLE). With a prior the directions come from its
     covariance, and their coordinates are as those of `active_subspace`. Without one they are the
-    principal components of the stored parameters.
+    principal components of the stored parameters. `seed` and `passes` are as there too.
+
+        >>> from dinokit.data import IndependentPrior
+        >>> kle(Description(prior=IndependentPrior(std=[1, 3, 2])), 2).eigenvalues.round(6)
+        array([9., 4.])
     """
     about = with_prior_scales(data if isinstance(data, Description) else data.description)
     if about.prior is None or about.parameters is None:
@@ -92,7 +102,12 @@ def pod(
     """Return the `rank` directions in which the outputs vary most, orthonormal in their norm.
 
     This is their proper orthogonal decomposition (POD). With `beyond`, it is that of what this
-    basis leaves of them.
+    basis leaves of them. `seed` and `passes` are those of `active_subspace`.
+
+        >>> from dinokit.data import import_dataset
+        >>> arrays = {"parameters": [[1], [2], [3]], "outputs": [[3, 4], [6, 8], [9, 12]]}
+        >>> abs(pod(import_dataset(arrays, "straight"), 1).decoder.T).round(6)
+        array([[0.6, 0.8]])
     """
     _require_samples(data, 2)
     metric = with_scales(data).description.outputs.inner_product

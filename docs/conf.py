@@ -19,6 +19,7 @@ NAVIGATION = {
     "Start": ["Quick start <self>", "install", "Tutorial <tutorial>"],
     "Operators": [
         "Presets and your own PDE <problems>",
+        "parts",
         "Data and clusters <generation>",
         "training",
         "Prediction and inversion <inference>",

@@ -24,6 +24,11 @@ class Dataset:
 
     It holds no open file, so it can go to the workers of a torch `DataLoader`, for which
     `data[row]` gives one sample.
+
+        >>> from dinokit.data import import_dataset
+        >>> data = import_dataset({"parameters": np.eye(3), "outputs": np.ones((3, 2))}, "three")
+        >>> data.parameters[1], len(data.subset([0, 2]))
+        (array([0., 1., 0.]), 2)
     """
 
     path: Path
@@ -169,7 +174,13 @@ class Dataset:
 
 
 def open_dataset(path: str | os.PathLike[str]) -> Dataset:
-    """Open the dataset in a folder. Rows are checked against their checksums as they are read."""
+    """Open the dataset in the folder `path`. Rows are checked for damage as they are read.
+
+    >>> from dinokit.data import import_dataset
+    >>> _ = import_dataset({"parameters": np.eye(3), "outputs": np.ones((3, 2))}, "stored")
+    >>> open_dataset("stored").outputs.shape
+    (3, 2)
+    """
     return open_shards(Path(path), read_header(Path(path)))
 
 

@@ -62,7 +62,8 @@ def pack(tree: Mapping[str, Any]) -> tuple[str, dict[str, np.ndarray]]:
             return {"tensor": name}
         if hasattr(value, "tocsr"):
             csr = value.tocsr()
-            parts = {part: np.asarray(getattr(csr, part)) for part in _Matrix._fields}
+            # Views, so that a matrix keeps all its arrays where it shares some with another.
+            parts = {part: np.asarray(getattr(csr, part)).view() for part in _Matrix._fields}
             return {"matrix": [entry(array, f"{name}/{part}") for part, array in parts.items()]}
         if isinstance(value, dict):
             return {"dict": [[key, entry(item, f"{name}/{key}")] for key, item in value.items()]}

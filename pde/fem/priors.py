@@ -28,6 +28,13 @@ class BiLaplacianPrior(SparsePrior):
     `anisotropy` is Theta. `mean` is a number, nodal values or a function of points. The components
     of a vector field are independent, and each of the four coefficients may be a list with a value
     for each. `petsc` chooses a solver for K, as in `SolverSettings`.
+
+        >>> from dolfinx import mesh
+        >>> from mpi4py import MPI
+        >>> nodes = fem.functionspace(mesh.create_unit_square(MPI.COMM_SELF, 4, 4), ("P", 1))
+        >>> prior = BiLaplacianPrior(nodes, variance=0.25, correlation_length=0.5, mean=-1.0)
+        >>> prior.sample(np.random.default_rng(0)).shape
+        (25,)
     """
 
     stored_as = SparsePrior

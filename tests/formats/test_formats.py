@@ -43,8 +43,14 @@ def test_a_dataset_of_format_1_can_be_extended(tmp_path):
     assert data.jacobian_norms[:].shape == (12,)
 
 
-@pytest.mark.parametrize("architecture", ["residual", "mlp", "deeponet", "fno"])
-@pytest.mark.parametrize("version", range(1, model_file.FORMAT_VERSION + 1))
+@pytest.mark.parametrize(
+    ("version", "architecture"),
+    [
+        (version, path.stem)
+        for version in range(1, model_file.FORMAT_VERSION + 1)
+        for path in sorted((HERE / f"models-{version}").iterdir())
+    ],
+)
 def test_a_model(version, architecture):
     operator = load_operator(HERE / f"models-{version}" / f"{architecture}.safetensors")
     expected = np.load(HERE / f"expected-{version}.npz")
