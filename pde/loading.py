@@ -18,7 +18,7 @@ from dinokit.data.support.functions import load_function, names_function
 from dinokit.data.support.settings import Settings, require_known, unknown_name
 from dinokit.pde.adapters.isolation import IsolatedModel
 from dinokit.pde.fem.solver_settings import SolverSettings
-from dinokit.pde.generation.ranks import world
+from dinokit.pde.generation.ranks import prepare_mpi, world
 from dinokit.pde.presets import PRESETS
 
 
@@ -42,6 +42,7 @@ def build_problem(
 
     If `like` is the record of a dataset of this problem, its settings replace the defaults.
     """
+    prepare_mpi()
     if importlib.util.find_spec("dolfin") is not None and world().size > 1:
         build = partial(build_problem, name, dict(settings), reserved=set(reserved), like=like)
         return IsolatedModel(build)

@@ -1,9 +1,7 @@
 """The HDF5 conventions that all files of a dataset share."""
 
 import contextlib
-import errno
 import io
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +9,9 @@ import h5py
 import numpy as np
 
 from dinokit.data.support.errors import DatasetError, DinokitError
-from dinokit.data.support.files import write_atomically
+from dinokit.data.support.files import system_fault, write_atomically
 
 FORMAT_VERSION = 2
-_NOT_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
 
 
 @contextlib.contextmanager
@@ -75,11 +72,8 @@ def reading(path: Path, remedy: str) -> Iterator[h5py.File]:
     except MemoryError as error:
         raise DatasetError(f"Cannot read {path}: out of memory. Give the job more.") from error
     except Exception as error:  # h5py turns HDF5's errors into most of the built-in types.
-        if isinstance(error, OSError) and error.errno in _NOT_DAMAGE:
-            raise DatasetError(
-                f"Cannot read {path}: {os.strerror(error.errno).lower()}. Put that right and try "
-                "again."
-            ) from error
+        if fault := system_fault(path, error):
+            raise DatasetError(fault) from error
         raise DamagedFileError(f"{path} is damaged: {error}. {remedy}") from error
 
 

@@ -15,7 +15,7 @@ import safetensors.numpy
 from dinokit.data.store import format_1
 from dinokit.data.store.records import digest, pack, unpack
 from dinokit.data.support.errors import ModelFileError
-from dinokit.data.support.files import write_atomically
+from dinokit.data.support.files import system_fault, write_atomically
 
 FORMAT_VERSION = 2
 MODEL_NAME, CHECKPOINT_NAME = "operator.safetensors", "checkpoint.safetensors"
@@ -68,6 +68,8 @@ def read_tree(
     except ModelFileError:
         raise
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
+        if fault := system_fault(path, error):
+            raise ModelFileError(fault) from error
         raise _damaged(path, error) from error
 
 

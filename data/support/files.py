@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -126,3 +127,12 @@ def require_own_folder(folder: Path, marker: str, kind: str) -> None:
                 f"{folder} holds something other than a dinokit {kind} ({others[0]}). "
                 "Give a new or empty folder."
             )
+
+
+def system_fault(path: Path, error: Exception) -> str | None:
+    """Return a message if the system kept a file from being read, which is no sign of damage."""
+    in_text = re.search(r"(?:errno =|os error) (\d+)", str(error))  # From HDF5 and from Rust.
+    number = int(in_text[1]) if in_text else getattr(error, "errno", None)
+    if not number or number in (errno.EINVAL, errno.EOVERFLOW, errno.EISDIR, errno.ENOENT):
+        return None
+    return f"Cannot read {path}: {os.strerror(number).lower()}. Put that right and try again."

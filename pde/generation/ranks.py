@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,30 +11,62 @@ from typing import Any
 import numpy as np
 
 from dinokit.data import DinokitError, InputError
+from dinokit.data.support.launchers import launch
 
 logger = logging.getLogger(__name__)
 
-_LAUNCHER_SIZES = (
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "MV2_COMM_WORLD_SIZE",
-    "SLURM_STEP_NUM_TASKS",
+_KEEP_SIGNALS = "-no_signal_handler"  # PETSc would take a closed pipe for a crash.
+_REMEDY = (
+    "Start the job with this environment's own mpiexec, or with `srun --mpi=pmi2`. To use the "
+    "site's MPI instead, see the manual's page on clusters."
 )
 
 
 def world() -> Any:
     """Start MPI and return its world, unless the job was launched by another MPI."""
+    prepare_mpi()
     from mpi4py import MPI
 
-    comm = MPI.COMM_WORLD
-    for name in _LAUNCHER_SIZES:
-        if comm.size == 1 and (size := os.environ.get(name, "1")).isdigit() and int(size) > 1:
-            raise InputError(
-                f"The launcher started {size} processes ({name}), but each sees itself as rank 0 "
-                f"of 1: it does not belong to {MPI.get_vendor()[0]}. Use this environment's own "
-                "mpiexec, or give srun the matching --mpi option."
-            )
+    comm, started = MPI.COMM_WORLD, launch()
+    if comm.size == 1 < started.size and started.launcher != "torchrun":
+        raise InputError(
+            f"{started.size} processes were started by {started.launcher}, but each sees itself as "
+            f"rank 0 of 1: that launcher does not belong to {MPI.get_vendor()[0]}. {_REMEDY}"
+        )
     return comm
+
+
+def prepare_mpi() -> None:
+    """Before MPI starts, deal with all that would end in `MPI_Abort` without a message of ours."""
+    if _KEEP_SIGNALS not in (options := os.environ.get("PETSC_OPTIONS", "")):
+        os.environ["PETSC_OPTIONS"] = f"{options} {_KEEP_SIGNALS}"
+    if "mpi4py.MPI" in sys.modules:
+        return
+    started = launch()
+    is_pmix = any(name in os.environ for name in ("PMIX_RANK", "PMIX_NAMESPACE"))
+    is_known = started.launcher is not None or "SLURM_STEP_NUM_TASKS" in os.environ
+    if started.launcher == "mpiexec":  # What is left is from an srun around it.
+        _forget_variables("PMIX_")
+    elif (is_known and started.size == 1) or started.launcher == "torchrun":
+        _forget_variables("PMIX_", "PMI_")
+    elif is_pmix:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)
+        from mpi4py import MPI
+
+        build = MPI.Get_library_version()
+        if build.startswith("MPICH Version") and "pmix" not in build.lower():
+            raise InputError(
+                "This job's launcher speaks PMIx, as Open MPI's and `srun --mpi=pmix` do, and this "
+                f"environment's MPICH does not. {_REMEDY}"
+            )
+        MPI.Init_thread()
+
+
+def _forget_variables(*prefixes: str) -> None:
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
+        del os.environ[name]
 
 
 def wait_for_all(comm: Any, meanwhile: Callable[[], None] = lambda: None) -> None:

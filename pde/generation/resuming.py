@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _REMEDY = "Repeat the earlier command, or give another --out."
 _SAME_SOLUTION = 1e-6  # Other processors and other solvers agree more closely than this.
+_SECONDS_TO_RECOVER = 0.2
 _ABANDONED_SECONDS = 3600  # Another job may still be writing a younger file.
 
 
@@ -58,17 +59,23 @@ def _is_same_prior(stored: Prior | None, wanted: Prior | None) -> bool:
 def intact_samples(folder: Path, header: Header, wanted: range, comm: Any) -> Dataset:
     """Verify the shards that hold `wanted` samples, and set damaged ones aside. Collective."""
 
+    def read(path: Path) -> Shard:
+        shard = open_shard(path, header.fingerprint)
+        if ((shard.indices >= wanted.start) & (shard.indices < wanted.stop)).any():
+            shard.verify()
+        return shard
+
     def verify(path: Path) -> Shard | None:
+        with contextlib.suppress(DatasetError):  # A network file system can fail in passing.
+            return read(path)
+        time.sleep(_SECONDS_TO_RECOVER)
         try:
-            shard = open_shard(path, header.fingerprint)
-            if ((shard.indices >= wanted.start) & (shard.indices < wanted.stop)).any():
-                shard.verify()
+            return read(path)
         except DamagedFileError:
             with contextlib.suppress(FileNotFoundError):  # Another job was first.
                 path.replace(path.with_suffix(".damaged"))
                 logger.warning("%s is damaged. Its samples will be made again.", path)
             return None
-        return shard
 
     def tidy_and_list() -> list[Path]:
         for path in folder.glob(f".*{PARTIAL}"):

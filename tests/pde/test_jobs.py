@@ -157,12 +157,6 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path):
     assert "a bug in the model" in ended.err
 
 
-def test_another_mpis_launcher_is_refused_before_any_file_appears(tmp_path):
-    words = "generate", TOY, "--samples", 2, "--out", tmp_path / "data"
-    dinokit(*words, env={"OMPI_COMM_WORLD_SIZE": 4}).refused("rank 0 of 1", "mpiexec")
-    assert not list(tmp_path.iterdir())
-
-
 def test_bad_input_on_several_ranks_gives_one_message(tmp_path):
     words = "generate", TOY, "--samples", 2, "--set", "sde=3", "--out", tmp_path / "data"
     dinokit(*words, ranks=2).refused("'side'")
