@@ -2,6 +2,7 @@
 
 from dinokit.operators.evaluation import Evaluation, evaluate
 from dinokit.operators.export import export_operator
+from dinokit.operators.held_out import measure_errors
 from dinokit.operators.inference.gauss_newton import ConvergenceError
 from dinokit.operators.inference.inversion import Inversion, infer
 from dinokit.operators.inference.posterior import Posterior
@@ -39,6 +40,7 @@ __all__ = [
     "export_operator",
     "infer",
     "load_operator",
+    "measure_errors",
     "predict",
     "propagate",
     "random_directions",

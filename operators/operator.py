@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +10,27 @@ from torch import Tensor, nn
 
 from dinokit.data import Basis, InputError
 from dinokit.data.description import SizedDescription
+from dinokit.operators.failures import Failures
 from dinokit.operators.networks.choice import Architecture, NetworkFactory, build_network
 from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.networks.rows import value_and_rows
 from dinokit.operators.products import gains_from_pieces, in_pieces
 
 BASIS_PARTS = ("encoder", "decoder", "mean", "eigenvalues")
+
+
+class HeldOut(NamedTuple):
+    """Samples that an operator was never trained on, one in each row, in float32.
+
+    It keeps their true outputs, and not its errors, so these stay right when the weights change.
+    """
+
+    inputs: np.ndarray
+    """The coordinates in the input basis."""
+    outputs: np.ndarray
+    """The true outputs, minus the mean of the output basis."""
+    unseen: np.ndarray
+    """The size of what the input basis leaves out."""
 
 
 class ReducedOperator(nn.Module):
@@ -75,6 +90,12 @@ class Operator(nn.Module):
         """The settings and the data with which it was trained, as JSON values."""
         self.seen: np.ndarray = np.empty((0, 0))
         """A signature of each sample that training used."""
+        self.tested: np.ndarray = np.empty((0, 0))
+        """The same for the test samples, which further training leaves out too."""
+        self.held_out: HeldOut | None = None
+        """The samples that show its errors, for inference and error bars."""
+        self.failures: Failures | None = None
+        """Where the true model has no solution, if any of its solves failed."""
         for side, basis in (("input", spaces.input_basis), ("output", spaces.output_basis)):
             for part in BASIS_PARTS:
                 array = np.array(getattr(basis, part), dtype=np.float32, order="C")

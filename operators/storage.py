@@ -12,10 +12,11 @@ from dinokit.data.store.model_file import model_path, read_model, write_tree
 from dinokit.data.store.records import as_stored
 from dinokit.data.support.errors import ModelFileError
 from dinokit.operators.devices import choose_device
+from dinokit.operators.failures import Failures
 from dinokit.operators.networks.choice import Architecture, NetworkFactory
 from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.networks.probing import probe, responds_as
-from dinokit.operators.operator import Operator
+from dinokit.operators.operator import HeldOut, Operator
 
 
 def save_operator(operator: Operator, path: str | os.PathLike[str]) -> None:
@@ -47,6 +48,9 @@ def operator_tree(operator: Operator) -> dict[str, Any]:
         "network_class": type(reduced.network).__name__,
         "training": operator.training_record,
         "seen": operator.seen,
+        "tested": operator.tested,
+        "held_out": operator.held_out and operator.held_out._asdict(),
+        "failures": operator.failures and operator.failures._asdict(),
         "description": as_stored(operator.description),
         "scalings": dict(reduced.named_buffers(recurse=False)),
         "network": dict(reduced.network.state_dict()),
@@ -88,4 +92,7 @@ def operator_from_tree(
             "folder."
         )
     operator.training_record, operator.seen = tree["training"], tree["seen"]
+    operator.tested = tree.get("tested", operator.tested)
+    operator.held_out = HeldOut(**held) if (held := tree.get("held_out")) else None
+    operator.failures = Failures(**fit) if (fit := tree.get("failures")) else None
     return operator

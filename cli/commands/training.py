@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 def train(
     data: options.Data,
     out: options.Out,
+    start: Annotated[
+        Path | None,
+        Option("--from", metavar="MODEL", help="Train on from this model's weights."),
+    ] = None,
     recipe: options.Recipe = None,
     optimizer: options.Optimizer = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
@@ -39,7 +43,7 @@ def train(
         config, set_, test_samples=test_samples, device=device, **flags
     )
     dataset = open_dataset(data)
-    result = make_operator(dataset, out, settings)
+    result = make_operator(dataset, out, settings, start=start)
     if not is_first_process():
         return
     from dinokit.cli.output.training_plots import plot_training
@@ -51,16 +55,20 @@ def train(
 
 
 def make_operator(
-    data: Dataset, out: Path, settings: dict[str, Any], label: str = ""
+    data: Dataset, out: Path, settings: dict[str, Any], label: str = "", start: Path | None = None
 ) -> TrainingResult:
     """Train, and keep the test errors beside the model. `label` is added to the progress lines."""
     from dinokit import operators
     from dinokit.data.support.files import write_atomically
 
-    checked = operators.TrainingSettings(**settings)
+    operators.TrainingSettings(**settings)
     with progress_display() as show:
         result = operators.train(
-            data, out, progress=lambda stage, *counts: show(stage + label, *counts), **dict(checked)
+            data,
+            out,
+            start=start,
+            progress=lambda stage, *counts: show(stage + label, *counts),
+            **settings,
         )
     if result.test is not None and is_first_process():
         write_atomically(out / "errors.json", json.dumps(result.test.summary(), indent=2).encode())
@@ -70,6 +78,9 @@ def make_operator(
 def evaluate(
     model: options.Model,
     data: options.Data,
+    keep: Annotated[
+        bool, Option("--keep", help="Store the errors in MODEL, for inference and error bars.")
+    ] = False,
     device: options.Device = None,
     network: options.Network = None,
     as_json: options.Json = False,
@@ -84,6 +95,16 @@ def evaluate(
     operator = options.read_operator(model, device, network)
     with progress_display() as progress:
         found = operators.evaluate(operator, dataset, progress=progress)
+    if keep:
+        import torch
+
+        from dinokit.data.store.model_file import model_path, read_tree, write_tree
+        from dinokit.operators.storage import operator_tree
+
+        operators.measure_errors(operator, dataset)
+        file = model_path(model)  # Its history, or a checkpoint's state, stays.
+        new = {k: v for k, v in operator_tree(operator).items() if k in ("tested", "held_out")}
+        write_tree(file, read_tree(file, torch.tensor) | new)
     show_evaluation(found, as_json=as_json)
 
 

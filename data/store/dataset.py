@@ -42,6 +42,7 @@ class Dataset:
     """Why each failed sample failed, by index."""
     _shard_of: np.ndarray
     _row_in_shard: np.ndarray
+    _with_failures: Sequence[Shard] = ()
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -136,6 +137,14 @@ class Dataset:
         }
         return digest(self.header.fingerprint, sums)[:16]
 
+    def failed_parameters(self) -> Iterator[np.ndarray]:
+        """Read the parameters of the failed samples, some rows at a time. Format 1 has none."""
+        left = set(self.failures)
+        for found in (shard.failed_parameters() for shard in self._with_failures):
+            if rows := [row for index, row in found.items() if index in left]:
+                yield np.array(rows)
+            left -= found.keys()
+
     def subset(self, rows: Any) -> Dataset:
         """Return the rows that a slice, a mask or a list of positions picks, without reading."""
         return replace(
@@ -211,7 +220,8 @@ def join_shards(folder: Path, header: Header, shards: Sequence[Shard]) -> Datase
     failures = {i: why for shard in shards for i, why in shard.failures.items() if i not in solved}
     rows = first - (np.cumsum(counts) - counts)[shard_of]
     failures = dict(sorted(failures.items()))
-    return Dataset(folder, header, about, filled, indices, failures, shard_of, rows)
+    troubled = [shard for shard in shards if shard.failures]
+    return Dataset(folder, header, about, filled, indices, failures, shard_of, rows, troubled)
 
 
 def _require_fit(shard: Shard, header: Header, about: SizedDescription) -> None:

@@ -104,6 +104,13 @@ def _check_operator(tree: dict[str, Any]) -> None:
         if shapes != [(size, rank), (size,), (rank,)]:
             raise ValueError(f"the parts of its {side} basis do not fit each other")
         arrays |= {f"{side}_{name}": array for name, array in parts.items() if array is not None}
+    for section in ("held_out", "failures"):
+        arrays |= {f"{section} {name}": a for name, a in (tree.get(section) or {}).items()}
+    if held := tree.get("held_out"):
+        count, inputs, outputs = len(held["unseen"]), tree["input_basis"], tree["output_basis"]
+        wanted = [(count, inputs.rank), (count, len(outputs.mean)), (count,)]
+        if count < 2 or [array.shape for array in held.values()] != wanted:
+            raise ValueError("its held-out samples do not fit its bases")
     for name, array in arrays.items():
         if not np.isfinite(np.asarray(array)).all():
             raise ValueError(f"{name} is not finite")

@@ -19,6 +19,7 @@ Sample = Mapping[str, np.ndarray]
 
 _AXES = {"parameters": [2], "outputs": [2], "jacobians": [3], "directions": [3]}
 _AXES["jacobian_norms"] = [1, 2]
+_FAILED = "indices", "parameters", "checksums"
 _REMEDY = (
     "Run the same `dinokit generate` again to remake its samples, import them again into a new "
     "folder, or delete the file."
@@ -51,8 +52,19 @@ class Shard:
                         f"the {name} of sample {self.indices[row]} fail their checksum"
                     )
 
+    def failed_parameters(self) -> dict[int, np.ndarray]:
+        """Read the parameters of the failed samples by index, as far as they were kept."""
+        with hdf5.reading(self.path, _REMEDY) as file:
+            if "failed" not in file:
+                return {}
+            indices, rows, sums = (hdf5.read_whole(file["failed"][name]) for name in _FAILED)
+            if list(map(checksum, rows)) != sums.tolist():
+                raise ValueError("the parameters of its failed samples fail their checksum")
+            return dict(zip(indices.tolist(), rows, strict=True))
+
     def verify(self) -> None:
         """Read everything, and raise `DamagedFileError` if anything is wrong."""
+        self.failed_parameters()
         rows = np.arange(len(self.indices))
         for name, (shape, dtype) in self.layout.items():
             self.read(name, rows, np.empty((len(rows), *shape), dtype), rows)
@@ -109,6 +121,7 @@ class ShardWriter:
         self._seconds, self._size = seconds, size
         self._samples: dict[int, Sample] = {}
         self._failures: dict[int, str] = {}
+        self._failed: dict[int, np.ndarray] = {}
         self._since = time.monotonic()
 
     def __enter__(self) -> ShardWriter:
@@ -124,9 +137,11 @@ class ShardWriter:
         if size >= self._size or time.monotonic() - self._since >= self._seconds:
             self.flush()
 
-    def add_failure(self, index: int, reason: str) -> None:
-        """Record that a sample could not be solved."""
+    def add_failure(self, index: int, reason: str, parameter: np.ndarray | None = None) -> None:
+        """Record that a sample could not be solved. From its parameter an operator learns where."""
         self._failures[index] = reason
+        if parameter is not None and np.isfinite(parameter).all():
+            self._failed[index] = parameter
         if time.monotonic() - self._since >= self._seconds:
             self.flush()
 
@@ -134,12 +149,17 @@ class ShardWriter:
         """Write the collected samples, if there are any."""
         samples, failures = dict(sorted(self._samples.items())), self._failures
         self._samples, self._failures, self._since = {}, {}, time.monotonic()
+        failed, self._failed = self._failed, {}
         if not samples and not failures:
             return
         name = f"shard-{min([*samples, *failures]):09d}-{secrets.token_hex(4)}.h5"
         with hdf5.creating(self._folder / name) as file:
             hdf5.write_texts(file, fingerprint=self._fingerprint, failures=json.dumps(failures))
             file.attrs["indices"] = np.array(list(samples), dtype=np.int64)
+            if failed:
+                points = np.array(list(failed.values()), dtype=np.float64)
+                parts = list(failed), points, list(map(checksum, points))
+                file.create_group("failed").update(zip(_FAILED, parts, strict=True))
             checksums = file.create_group("checksums")
             for key in next(iter(samples.values()), ()):
                 rows = [sample[key] for sample in samples.values()]

@@ -1,6 +1,7 @@
 """`train`: from a dataset to a trained operator with its test errors."""
 
 import contextlib
+import copy
 import json
 import os
 import tempfile
@@ -15,13 +16,17 @@ from torch import nn
 
 from dinokit.data import Dataset, InputError, import_dataset, open_dataset
 from dinokit.data.store.model_file import read_model, write_tree
+from dinokit.data.store.records import digest, pack
 from dinokit.data.support.errors import StoppedError
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.devices import choose_device
 from dinokit.operators.evaluation import Evaluation, evaluate
+from dinokit.operators.failures import learn_failures
+from dinokit.operators.held_out import keep_test_samples
 from dinokit.operators.networks.choice import NetworkFactory
 from dinokit.operators.operator import Operator
-from dinokit.operators.storage import operator_from_tree, operator_tree
+from dinokit.operators.storage import load_operator, operator_from_tree, operator_tree
+from dinokit.operators.training import continuing
 from dinokit.operators.training.building import (
     build_operator,
     choose_network,
@@ -33,7 +38,7 @@ from dinokit.operators.training.loop import DivergedError, Loop, Row
 from dinokit.operators.training.optimizers import build_optimizer, optimizer_name
 from dinokit.operators.training.processes import Processes, joining
 from dinokit.operators.training.settings import RUNTIME_SETTINGS, TrainingSettings
-from dinokit.operators.training.split import signatures, split_dataset
+from dinokit.operators.training.split import Split, split_dataset, with_signatures
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ def train(
     data: Dataset | str | os.PathLike[str] | Mapping[str, Any],
     out: str | os.PathLike[str] | None = None,
     *,
+    start: Operator | str | os.PathLike[str] | None = None,
     network: NetworkFactory | nn.Module | None = None,
     progress: Progress = no_progress,
     **settings: Any,
@@ -61,16 +67,25 @@ def train(
     known, `jacobians`. `settings` are the fields of `TrainingSettings`. `network` is a module of
     your own, or a function of the two ranks that builds one. Under `torchrun`, or in a running
     process group, this is collective.
+
+    `start` is an operator, or its file or folder, whose weights are trained on in a copy. Its test
+    samples stay out of training, and its training samples out of the test.
     """
+    if start is not None and not isinstance(start, Operator):
+        own = settings.get("architecture") and choose_network(TrainingSettings(**settings), network)
+        start = load_operator(start, network=network or (own if callable(own) else None))
+    if start is not None:
+        settings = continuing.inherited_settings(start, settings)
+        network = None if start.architecture else copy.deepcopy(start.reduced.network)
     given = TrainingSettings(**settings)
     with contextlib.ExitStack() as stack:
         processes = stack.enter_context(joining(given.device))
         if isinstance(data, Mapping):
             arrays = {name: _as_array(values) for name, values in data.items()}
             data = import_dataset(arrays, stack.enter_context(tempfile.TemporaryDirectory()))
-        training, test = split_dataset(
-            data if isinstance(data, Dataset) else open_dataset(data), given
-        )
+        data = data if isinstance(data, Dataset) else open_dataset(data)
+        split = split_dataset(data, given)
+        training, test = split if start is None else continuing.split_for(start, data, split)
         s = _resolve(given, training)
         folder = None if out is None else RunFolder(Path(out))
         if folder is not None:
@@ -78,7 +93,8 @@ def train(
         stack.enter_context(
             torch.random.fork_rng([processes.device] * (processes.device.type == "cuda"))
         )
-        operator, history = _Run(training, s, network, folder, processes, progress).complete()
+        run = _Run(data, Split(training, test), start, s, network, folder, processes, progress)
+        operator, history = run.complete()
         report = processes.on_first(
             lambda: evaluate(operator, test, progress=progress) if test else None
         )
@@ -115,13 +131,16 @@ def _resolve(given: TrainingSettings, training: Dataset) -> TrainingSettings:
 class _Run:
     def __init__(
         self,
-        data: Dataset,
+        whole: Dataset,
+        split: Split,
+        start: Operator | None,
         settings: TrainingSettings,
         network: NetworkFactory | nn.Module | None,
         folder: RunFolder | None,
         processes: Processes,
         progress: Progress,
     ) -> None:
+        self._whole, (data, self._test), self._start = whole, split, start
         self._data, self._settings, self._network = data, settings, network
         self._folder, self._processes, self._progress = folder, processes, progress
         held = settings.validation_samples or 0
@@ -129,6 +148,8 @@ class _Run:
         record = settings.model_dump(exclude=RUNTIME_SETTINGS)
         record |= {"architecture": "own"} if network is not None else {}
         record |= {"training_samples": len(data), "samples_checksum": data.checksum}
+        if start is not None:
+            record["start_checksum"] = digest(*pack(start.reduced.state_dict()))[:16]
         self._record = json.loads(json.dumps(record))
 
     def complete(self) -> tuple[Operator, list[Row]]:
@@ -155,9 +176,15 @@ class _Run:
                 if file.exists():
                     return read_model(file, torch.tensor)
         self._progress("Fitting bases", 0, 1)
-        operator = build_operator(self._fitting, self._settings, network=self._network)
+        if self._start is None:
+            operator = build_operator(self._fitting, self._settings, network=self._network)
+            keep_test_samples(operator, self._test, self._validation)
+        else:
+            operator = continuing.continued(self._start, self._fitting)
+            keep_test_samples(operator, self._test)
+        operator.failures = learn_failures(self._whole, operator.input_basis) or operator.failures
         self._progress("Fitting bases", 1, 1)
-        operator.seen = signatures(self._data, operator.description.parameters)
+        operator.seen = with_signatures(operator.seen, self._data, operator.description.parameters)
         operator.training_record = self._record | {"dataset": dict(self._data.header.settings)}
         build_optimizer(list(operator.parameters()), self._settings, torch.float32)  # A trial.
         if folder is not None:

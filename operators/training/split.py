@@ -47,6 +47,13 @@ def signatures(data: Dataset, space: Space) -> np.ndarray:
     return np.concatenate([block @ weights for block in data.parameters.blocks()])
 
 
+def with_signatures(known: np.ndarray, data: Dataset, space: Space) -> np.ndarray:
+    """Return the signatures `known`, and those of the samples that are not among them."""
+    if len(new := unseen(data, known, space)) == 0:
+        return known
+    return np.concatenate([known.reshape(-1, _SIGNATURE_SIZE), signatures(new, space)])
+
+
 def unseen(data: Dataset, seen: np.ndarray, space: Space) -> Dataset:
     """Return the samples whose parameter is not among those with the signatures `seen`."""
     if len(seen) == 0 or len(data) == 0:

@@ -52,7 +52,7 @@ def solve_samples(
         except SolveError as error:
             reasons.append(f"Sample {index}: {error}")
             if index not in failed_before:
-                writer.add_failure(index, str(error))
+                writer.add_failure(index, str(error), sampler.parameter(index))
             return True
         if sample is not None:
             writer.add(index, sample)
