@@ -15,6 +15,7 @@ from dinokit.operators.torch_model import TorchModel
 from dinokit.operators.training.building import build_operator, reduce_samples
 from dinokit.operators.training.loop import DivergedError
 from dinokit.operators.training.losses import Samples, derivative_informed_loss, random_directions
+from dinokit.operators.training.refining import refine
 from dinokit.operators.training.run import TrainingResult, train
 from dinokit.operators.training.settings import TrainingSettings
 from dinokit.operators.training.split import split_dataset
@@ -45,6 +46,7 @@ __all__ = [
     "propagate",
     "random_directions",
     "reduce_samples",
+    "refine",
     "save_operator",
     "split_dataset",
     "train",

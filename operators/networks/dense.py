@@ -14,6 +14,8 @@ _ROOM = 64.0
 class MLP(Network):
     """`depth` GELU layers of one width, with LeCun-normal weights."""
 
+    can_widen = True
+
     def __init__(self, inputs: int, outputs: int, *, width: int, depth: int) -> None:
         super().__init__()
         sizes = pairwise([inputs, *[width] * depth])
@@ -50,6 +52,8 @@ class ResidualNetwork(Network):
     linearization. u = h / sqrt(1 + mean(h^2) / 64) is h while that is small, and keeps the blocks
     from squaring each other's large values. The last layer starts at zero.
     """
+
+    can_widen = True
 
     def __init__(self, inputs: int, outputs: int, *, width: int, depth: int) -> None:
         super().__init__()

@@ -17,6 +17,8 @@ class Network(nn.Module):
 
     is_spatial: ClassVar[bool] = False
     """Whether it works in physical space, where single coordinates must not be rescaled."""
+    can_widen: ClassVar[bool] = False
+    """Whether its weights for more coordinates, if filled up with zeros, give the same function."""
     defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})
     """Training settings that replace the recipe's."""
 

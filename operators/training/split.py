@@ -37,14 +37,18 @@ def split_dataset(data: Dataset, settings: TrainingSettings | None = None) -> Sp
 
 
 def signatures(data: Dataset, space: Space) -> np.ndarray:
-    """Return a few fixed sums over each parameter. Unlike a hash, they outlast rounding.
+    """Return `signatures_of` the parameters of a dataset."""
+    return np.concatenate([signatures_of(block, space) for block in data.parameters.blocks()])
+
+
+def signatures_of(parameters: np.ndarray, space: Space) -> np.ndarray:
+    """Return a few fixed sums over each row. Unlike a hash, they outlast rounding.
 
     `space` is the operator's, whose scales keep one part from hiding another.
     """
-    nodes = np.arange(1.0, data.parameters.shape[1] + 1)
+    nodes = np.arange(1.0, parameters.shape[1] + 1)
     weights = np.cos(np.outer(nodes**1.5, np.sqrt(np.arange(2, 2 + _SIGNATURE_SIZE))))
-    weights /= space.scales[:, None]
-    return np.concatenate([block @ weights for block in data.parameters.blocks()])
+    return parameters @ (weights / space.scales[:, None])
 
 
 def with_signatures(known: np.ndarray, data: Dataset, space: Space) -> np.ndarray:

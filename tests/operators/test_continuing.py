@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dinokit.data import DatasetError, SolveError
-from dinokit.operators import evaluate, load_operator, save_operator, train
+from dinokit.operators import evaluate, load_operator, refine, save_operator, train
 from dinokit.operators.held_out import errors_on
 from dinokit.pde import generate
 from toy import TRAINING, Toy, write_dataset
@@ -73,3 +73,17 @@ def test_an_operator_learns_where_solves_fail(tmp_path):
     fails = (m @ toy.weights.T).mean(axis=1) > 0.7
     foreseen = operator.failures.chances(operator.input_basis.encode(m)) > 0.5
     assert np.mean(foreseen != fails) < 0.2 * fails.mean()
+
+
+def test_refining_helps_far_from_the_training_data_and_forgets_little(toy_data):
+    operator, toy = train(toy_data, input_rank=4, **TRAINING | {"epochs": 25}).operator, Toy()
+    m = toy_data.parameters[:]
+    far = 0.3 * m + 2.5 * np.sin(3 * toy.nodes[:, 0])
+
+    def error(model, rows):
+        return np.std(model(rows).numpy(force=True) - [toy.linearize(row).value for row in rows])
+
+    better = refine(operator, toy, far[:100], steps=150)
+    assert better.input_basis.rank == 6
+    assert error(better, far[100:]) < 0.2 * error(operator, far[100:])
+    assert error(better, m) < 1.5 * error(operator, m)
