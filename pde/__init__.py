@@ -15,31 +15,39 @@ if TYPE_CHECKING:
     from dinokit.data.model import SolveError as SolveError
     from dinokit.pde.adapters.hippylib_model import HippylibModel as HippylibModel
     from dinokit.pde.checks import check_model as check_model
+    from dinokit.pde.fem.boundary import boundary_values as boundary_values
     from dinokit.pde.fem.meshes import read_mesh as read_mesh
     from dinokit.pde.fem.observations import FullState as FullState
     from dinokit.pde.fem.observations import Functionals as Functionals
     from dinokit.pde.fem.observations import Sensors as Sensors
+    from dinokit.pde.fem.parameter_parts import Control as Control
+    from dinokit.pde.fem.parameter_parts import Field as Field
+    from dinokit.pde.fem.parameter_parts import Numbers as Numbers
+    from dinokit.pde.fem.parameter_parts import Zones as Zones
     from dinokit.pde.fem.priors import BiLaplacianPrior as BiLaplacianPrior
     from dinokit.pde.fem.problem import Problem as Problem
     from dinokit.pde.fem.solver_settings import SolverSettings as SolverSettings
-    from dinokit.pde.fem.spaces import boundary_values as boundary_values
     from dinokit.pde.generation.run import generate as generate
     from dinokit.pde.generation.sampling import GenerationSettings as GenerationSettings
     from dinokit.pde.loading import load_problem as load_problem
 
 _MODULE_OF = {
     "BiLaplacianPrior": ".fem.priors",
+    "Control": ".fem.parameter_parts",
+    "Field": ".fem.parameter_parts",
     "FullState": ".fem.observations",
     "Functionals": ".fem.observations",
     "GenerationSettings": ".generation.sampling",
     "HippylibModel": ".adapters.hippylib_model",
     "Linearization": "dinokit.data.model",
     "Model": "dinokit.data.model",
+    "Numbers": ".fem.parameter_parts",
     "Problem": ".fem.problem",
     "Sensors": ".fem.observations",
     "SolveError": "dinokit.data.model",
     "SolverSettings": ".fem.solver_settings",
-    "boundary_values": ".fem.spaces",
+    "Zones": ".fem.parameter_parts",
+    "boundary_values": ".fem.boundary",
     "check_model": ".checks",
     "generate": ".generation.run",
     "load_problem": ".loading",

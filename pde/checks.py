@@ -7,16 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dinokit.data import Space
 from dinokit.data.model import Linearization, Model
 from dinokit.pde.generation.run import prepare_sampler
 from dinokit.pde.generation.sampling import GenerationSettings, Sampler
 
 _TOLERANCE = 1e-6
+_NOISE = 1e-9  # What a solver is taken to leave of an output, relative to its size.
 
 
 @dataclass(frozen=True)
 class ModelCheck:
-    """What `check_model` found."""
+    """What `check_model` found. Each figure is that of the worst part of the output."""
 
     parameters: int
     outputs: int
@@ -26,6 +28,8 @@ class ModelCheck:
     """The relative gap between <J dm, w> and <dm, J^T w>."""
     jacobian_error: float | None
     """The relative gap between `jacobian() @ dm` and `jvp(dm)`. None for a large output."""
+    quadrature_error: float | None
+    """The relative change of q or J dm under a finer quadrature. None without a weak form."""
     seconds_per_sample: float
     bytes_per_sample: int
 
@@ -48,31 +52,94 @@ class ModelCheck:
 def check_model(
     model: Model, *, settings: GenerationSettings | None = None, seed: int = 0
 ) -> ModelCheck:
-    """Check the derivatives at sample 0, and time a few samples as `generate` would make them."""
+    """Check the derivatives at sample 0, and time a few samples as `generate` would make them.
+
+    `settings` and `seed` are those of `generate`. No figure depends on the units of any part.
+
+        >>> from dinokit.pde import load_problem
+        >>> check_model(load_problem("line", cells=4)).faults
+        []
+    """
     with contextlib.ExitStack() as stack:
         sampler = prepare_sampler(model, settings or GenerationSettings(), seed, range(2), stack)
         m, other = sampler.parameter(0), sampler.parameter(1)
         at_m, dm = model.linearize(m), other - m
-        slope, size = at_m.jvp(dm), len(at_m.value)
-        w = np.random.default_rng(seed).standard_normal(size)
-        gap = abs(w @ slope - dm @ at_m.vjp(w)) / _length(slope)
-        rows = min(size, sampler.settings.output_rank or size)
-        whole = _length(at_m.jacobian() @ dm - slope) / _length(slope) if rows == size else None
-        seconds, stored = _cost(sampler, len(m), size, rows)
-        order = _taylor_order(model, m, dm, at_m)
-    return ModelCheck(len(m), size, order, float(gap), whole, seconds, stored)
+        size, chosen = len(at_m.value), sampler.settings
+        outputs = sampler.header.description.sized(len(m), size).outputs
+        line = _Line(model, m, dm, at_m, outputs)
+        rows = (chosen.random_rows or 0) * len(outputs.parts) or chosen.output_rank or size
+        rows = min(rows, size)
+        return ModelCheck(
+            len(m),
+            size,
+            line.taylor_order(),
+            line.adjoint_error(np.random.default_rng(seed)),
+            line.error(at_m.jacobian() @ dm, line.slope) if rows == size else None,
+            line.quadrature_error(),
+            *_cost(sampler, len(m), size, rows),
+        )
 
 
-def _taylor_order(model: Model, m: np.ndarray, dm: np.ndarray, at_m: Linearization) -> float | None:
-    """Return the order between the two smallest steps whose remainders stand above the noise."""
-    slope, noise = at_m.jvp(dm), 1e-9 * _length(at_m.value)
-    remainders: list[float] = []
-    for step in 0.1 / 4.0 ** np.arange(6):
-        remainder = _length(model.linearize(m + step * dm).value - at_m.value - step * slope)
-        if remainder <= noise:
-            break
-        remainders.append(remainder)
-    return float(np.log2(remainders[-2] / remainders[-1]) / 2) if len(remainders) > 1 else None
+class _Line:
+    """A model along m + h dm, with each part of its output measured in a unit of its own."""
+
+    def __init__(
+        self, model: Model, m: np.ndarray, dm: np.ndarray, at_m: Linearization, outputs: Space
+    ) -> None:
+        self._model, self._m, self._dm, self._at_m = model, m, dm, at_m
+        self._parts = [part.entries for part in outputs]
+        self.value, self.slope = np.asarray(at_m.value), at_m.jvp(dm)
+        # An output that is zero holds only rounding, which the shortest of steps shows.
+        rounding = 100 * self._remainder(1e-12) / _NOISE
+        sizes = np.abs([self.value, self.slope, rounding]).max(axis=0)
+        if not outputs.is_anonymous:
+            sizes = outputs.join({name: own.max() for name, own in outputs.split(sizes).items()})
+        self._weights = 1 / np.where(sizes > 0, sizes, np.inf)
+        self._least = 1e-3 * self._norms(rounding) + 1e-12
+
+    def error(self, found: np.ndarray, wanted: np.ndarray) -> float:
+        """Return the largest relative error of a part."""
+        return float((self._norms(found - wanted) / self._sizes(wanted)).max())
+
+    def taylor_order(self) -> float | None:
+        """Return the order between the two smallest steps whose remainders stand above noise."""
+        noise, remainders = _NOISE * np.sqrt([len(at) for at in self._parts]), []
+        for step in 0.1 / 4.0 ** np.arange(6):
+            remainders.append(self._norms(self._remainder(step)))
+            if (remainders[-1] <= noise).all():
+                break
+        clear = [
+            own[np.logical_and.accumulate(~(own <= level))]
+            for own, level in zip(np.transpose(remainders), noise, strict=True)
+        ]
+        orders = [np.log2(own[-2] / own[-1]) / 2 for own in clear if len(own) > 1]
+        return float(np.min(orders)) if orders else None
+
+    def adjoint_error(self, rng: np.random.Generator) -> float:
+        """Return the largest gap between <J dm, w> and <dm, J^T w>, for a w in each part."""
+        w = np.zeros((len(self.value), len(self._parts)))
+        for column, at in enumerate(self._parts):
+            w[at, column] = self._weights[at] * rng.standard_normal(len(at))
+        gaps = np.abs(self.slope @ w - self._dm @ self._at_m.vjp(w))
+        return float((gaps / self._sizes(self.slope)).max())
+
+    def quadrature_error(self) -> float | None:
+        """Return the change under a finer quadrature, for a model that has one."""
+        if not hasattr(self._model, "with_finer_quadrature"):
+            return None
+        finer = self._model.with_finer_quadrature().linearize(self._m)
+        return max(self.error(self.value, finer.value), self.error(self.slope, finer.jvp(self._dm)))
+
+    def _remainder(self, step: float) -> np.ndarray:
+        moved = self._model.linearize(self._m + step * self._dm).value
+        return moved - self.value - step * self.slope
+
+    def _norms(self, vector: np.ndarray) -> np.ndarray:
+        return np.array([np.linalg.norm((self._weights * vector)[at]) for at in self._parts])
+
+    def _sizes(self, vector: np.ndarray) -> np.ndarray:
+        """Return norms to divide by. They stay well above a part's rounding."""
+        return np.maximum(self._norms(vector), self._least)
 
 
 def _cost(sampler: Sampler, parameters: int, outputs: int, rows: int) -> tuple[float, int]:
@@ -98,7 +165,3 @@ def _cost(sampler: Sampler, parameters: int, outputs: int, rows: int) -> tuple[f
     entries = 0 if settings.jacobians == "none" else rows * columns
     stored = 8 * (parameters + outputs) + entries * np.dtype(settings.jacobian_dtype).itemsize
     return statistics.median(times), stored
-
-
-def _length(vector: np.ndarray) -> float:
-    return max(float(np.linalg.norm(vector)), 1e-300)

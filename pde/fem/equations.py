@@ -1,21 +1,31 @@
-"""The discrete equations F(u, m) = 0 of a problem, on its free degrees of freedom."""
+"""The discrete equations F(u, m) = 0 of a steady problem or of one time step."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import ufl
 from dolfinx import fem
 from scipy import sparse
+from ufl.algorithms import expand_derivatives
 
 from dinokit.data import InputError
 from dinokit.pde.fem.assembly import MatrixAssembler, VectorAssembler
-from dinokit.pde.linear.choice import choose_solver
-from dinokit.pde.linear.interface import Factor, Submatrix
+from dinokit.pde.fem.newton import newton
+from dinokit.pde.fem.parameters import ParameterDerivative, Parameters
+from dinokit.pde.fem.solver_settings import SolverSettings
+from dinokit.pde.fem.submeshes import entity_maps
+from dinokit.pde.fem.tangent import Tangent, Unknowns
 
-Residual = Callable[[fem.Function, fem.Function, Any], ufl.Form]
-"""The weak form F(u, m, v) for a state u, a parameter m and a test function v."""
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """All that the equations depend on, besides their unknowns and the user's constants."""
+
+    m: np.ndarray
+    boundary: np.ndarray
+    """A whole state that has the Dirichlet values."""
 
 
 class Equations:
@@ -26,85 +36,93 @@ class Equations:
 
     def __init__(
         self,
-        residual: Residual,
-        state_space: fem.FunctionSpace,
-        parameter_space: fem.FunctionSpace,
-        dirichlet: Sequence[fem.DirichletBC],
+        form: ufl.Form,
+        u: fem.Function,
+        parameters: Parameters,
+        *,
+        fixed: np.ndarray,
+        groups: np.ndarray,
         petsc: str,
     ) -> None:
-        self._u, self._m = fem.Function(state_space), fem.Function(parameter_space)
-        form = residual(self._u, self._m, ufl.TestFunction(state_space))
-        if not isinstance(form, ufl.Form) or len(form.arguments()) != 1:
-            raise InputError("The residual must return a UFL form that is linear in v: (...) * dx.")
-        for name, function in (("state u", self._u), ("parameter m", self._m)):
-            if function not in form.coefficients():
-                raise InputError(f"The residual does not depend on the {name} that it is given.")
-        tangent = ufl.algorithms.expand_derivatives(ufl.derivative(form, self._u))
-        self.is_linear = self._u not in tangent.coefficients()
+        self._form, self._u, self._parameters = form, u, parameters
         try:
-            self._residual = VectorAssembler(form)
+            self._residual = VectorAssembler(form, entity_maps(form))
         except ufl.algorithms.check_arities.ArityMismatch:
             raise InputError("Every term of the residual must be linear in v.") from None
-        self._tangent = MatrixAssembler(tangent)
-        self._coupling = MatrixAssembler(ufl.derivative(form, self._m))
-
-        self._boundary = np.zeros_like(self._u.x.array)
-        fixed = np.zeros(len(self._boundary), dtype=bool)
-        for condition in dirichlet:
-            if not state_space._cpp_object.contains(condition.function_space):
-                raise InputError("A Dirichlet condition belongs to another space than the state's.")
-            condition.set(self._boundary)
-            fixed[condition.dof_indices()[0]] = True
-        if fixed.all():
-            raise InputError("The Dirichlet conditions fix the whole state. Use a finer mesh.")
+        tangent = expand_derivatives(self._tangent_form())
+        self._tangent = MatrixAssembler(tangent, entity_maps(tangent))
+        self._in_tangent = {*tangent.coefficients(), *tangent.constants()}
+        self.is_linear = not self._in_tangent & self._states()
         if idle := np.count_nonzero(~fixed & (np.diff(self._tangent.matrix.indptr) == 0)):
             raise InputError(
                 f"{idle} degrees of freedom of the state are in no equation. Integrate the "
                 "residual over the whole mesh, or fix them with a Dirichlet condition."
             )
-        self._solver = choose_solver(self._tangent.matrix, np.flatnonzero(~fixed), petsc)
-        self.free = self._solver.order
+        self.unknowns = Unknowns(self._tangent.matrix, np.flatnonzero(~fixed), groups, petsc)
+        self.free = self.unknowns.order
 
-    def state(self, x: np.ndarray) -> np.ndarray:
+    @property
+    def has_fixed_matrix(self) -> bool:
+        """Whether the tangent is the same for every state and parameter."""
+        return self.is_linear and not self._in_tangent & self._parameters.functions.keys()
+
+    def state(self, x: np.ndarray, given: Given) -> np.ndarray:
         """Return the whole state, with its boundary values."""
-        u = self._boundary.copy()
+        u = given.boundary.copy()
         u[self.free] = x
         return u
 
-    def residual(self, x: np.ndarray, m: np.ndarray) -> np.ndarray:
+    def solve(
+        self,
+        guess: np.ndarray,
+        given: Given,
+        settings: SolverSettings,
+        known: Tangent | None = None,
+    ) -> tuple[np.ndarray, Tangent]:
+        """Return x and the last tangent of Newton's method, which is exact for linear equations.
+
+        A `known` tangent is that of these equations if they are linear, and else a nearby one.
+        """
+        residual = partial(self.residual, given=given)
+        if not self.is_linear:
+            return newton(residual, partial(self.tangent, given=given), guess, settings, known)
+        tangent = known or self.tangent(guess, given)
+        return newton(residual, lambda _: tangent, guess, settings)
+
+    def residual(self, x: np.ndarray, given: Given) -> np.ndarray:
         """Return F."""
-        self._load(self.state(x), m)
+        self._load(self.state(x, given), given)
         return self._residual.assemble()[self.free]
 
-    def factor(self, x: np.ndarray, m: np.ndarray) -> Factor:
-        """Return the factored tangent dF/dx."""
-        self._load(self.state(x), m)
-        return self._solver.factor(self._tangent.assemble())
+    def tangent(self, x: np.ndarray, given: Given) -> Tangent:
+        """Return dF/du, factored."""
+        self._load(self.state(x, given), given)
+        return self.unknowns.factor(self._tangent.assemble())
 
-    def coupling(self, x: np.ndarray, m: np.ndarray, *, transpose: bool) -> sparse.csr_array:
-        """Return dF/dm, or its transpose."""
-        self._load(self.state(x), m)
-        cut = self._cut_transposed if transpose else self._cut
-        return cut(self._coupling.assemble())
+    def coupling(self, x: np.ndarray, given: Given, *, transpose: bool) -> sparse.csr_array:
+        """Return dF/dm at fixed boundary values, or its transpose."""
+        self._load(self.state(x, given), given)
+        return self._coupling.assemble(transpose=transpose)
 
-    def lift(self, m: np.ndarray) -> np.ndarray:
+    def lift(self, given: Given) -> np.ndarray:
         """Solve the problem linearized about u = 0, which spreads the boundary values inward."""
-        self._load(np.zeros_like(self._boundary), m)
-        factor = self._solver.factor(self._tangent.assemble())
-        r = self._residual.assemble() + self._tangent.matrix @ self._boundary
-        return -factor.solve(r[self.free])
-
-    def _load(self, u: np.ndarray, m: np.ndarray) -> None:
-        self._u.x.array[:], self._m.x.array[:] = u, m
+        self._load(np.zeros_like(given.boundary), given)
+        tangent = self.unknowns.factor(self._tangent.assemble())
+        tangent.require_regular()
+        r = self._residual.assemble() + tangent.matrix @ given.boundary
+        return -tangent.factor.solve(r[self.free])
 
     @cached_property
-    def _cut(self) -> Submatrix:
-        return self._cutter(transpose=False)
+    def _coupling(self) -> ParameterDerivative:
+        return ParameterDerivative(self._form, self._parameters, self.free)
 
-    @cached_property
-    def _cut_transposed(self) -> Submatrix:
-        return self._cutter(transpose=True)
+    def _states(self) -> set[Any]:
+        """Return the functions of the form that follow the unknowns."""
+        return {self._u}
 
-    def _cutter(self, *, transpose: bool) -> Submatrix:
-        pattern = self._coupling.matrix
-        return Submatrix(pattern, self.free, np.arange(pattern.shape[1]), transpose=transpose)
+    def _tangent_form(self) -> ufl.Form:
+        return ufl.derivative(self._form, self._u)
+
+    def _load(self, u: np.ndarray, given: Given) -> None:
+        self._u.x.array[:] = u
+        self._parameters.load(given.m)

@@ -7,13 +7,15 @@ import numpy as np
 from scipy import sparse
 
 from dinokit.pde.arguments import directions
-from dinokit.pde.fem.equations import Equations
-from dinokit.pde.linear.interface import Factor
+from dinokit.pde.fem.equations import Equations, Given
+from dinokit.pde.fem.known_values import Snapshot
+from dinokit.pde.fem.observations import Discretized
+from dinokit.pde.fem.tangent import Tangent
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProblemLinearization:
-    """J = -B A^-1 C, for the observation B, the tangent A = dF/du and C = dF/dm.
+    """J = D - B A^-1 C, for B = dq/du, the tangent A = dF/du, C = dF/dm and D = dq/dm.
 
     A is factored at the solution when the first derivative is asked for, and only then.
     """
@@ -22,42 +24,67 @@ class ProblemLinearization:
     """The output q, (dQ,)."""
     _equations: Equations
     _x: np.ndarray
-    _m: np.ndarray
-    _observe: sparse.csr_array
-    """-B on the free degrees of freedom."""
-    _known_factor: Factor | None
+    _given: Given
+    _snapshot: Snapshot
+    _observation: Discretized
+    _boundary_by_m: sparse.csr_array | None
+    _known_tangent: Tangent | None
 
     @property
     def state(self) -> np.ndarray:
         """The degrees of freedom of the solution u."""
-        return self._equations.state(self._x)
+        return self._equations.state(self._x, self._given)
 
     def jvp(self, dm: np.ndarray) -> np.ndarray:
         """Return J @ dm, for a vector (dM,) or a block (dM, k), by tangent solves."""
-        return self._factor.solve_and_apply(
-            self._observe, self._coupling @ directions(dm, len(self._m))
-        )
+        dm, (observe, direct) = directions(dm, len(self._given.m)), self._outputs
+        change = self._tangent.factor.solve_and_apply(observe, self._coupling @ dm)
+        return change if direct is None else change + direct @ dm
 
     def vjp(self, w: np.ndarray) -> np.ndarray:
         """Return J.T @ w, for a vector (dQ,) or a block (dQ, k), by adjoint solves."""
-        loads = self._observe.T @ directions(w, len(self.value))
-        return self._factor.solve_and_apply(self._coupling_transposed, loads, transpose=True)
+        w, (observe, direct) = directions(w, len(self.value)), self._outputs
+        factor, left = self._tangent.factor, self._coupling_transposed
+        change = factor.solve_and_apply(left, observe.T @ w, transpose=True)
+        return change if direct is None else change + direct.T @ w
 
     def jacobian(self) -> np.ndarray:
         """Return J, (dQ, dM), by tangent or adjoint solves, whichever are fewer."""
-        if len(self._m) < len(self.value):
-            return np.ascontiguousarray(self._factor.solve_and_apply(self._observe, self._coupling))
-        loads = sparse.csr_array(self._observe.T)
-        return self._factor.solve_and_apply(self._coupling_transposed, loads, transpose=True).T
+        factor, (observe, direct) = self._tangent.factor, self._outputs
+        if len(self._given.m) < len(self.value):
+            whole = np.ascontiguousarray(factor.solve_and_apply(observe, self._coupling))
+        else:
+            loads = sparse.csr_array(observe.T)
+            whole = factor.solve_and_apply(self._coupling_transposed, loads, transpose=True).T
+        return whole if direct is None else whole + direct
 
     @cached_property
-    def _factor(self) -> Factor:
-        return self._known_factor or self._equations.factor(self._x, self._m)
+    def _outputs(self) -> tuple[sparse.csr_array, sparse.csr_array | None]:
+        """-B on the unknowns, and D with what the boundary values add to it."""
+        with self._snapshot.restored():
+            by_state, direct = self._observation.derivatives(self.state, self._given.m)
+        if self._boundary_by_m is not None:
+            fixed = by_state @ self._boundary_by_m
+            direct = fixed if direct is None else direct + fixed
+        return -by_state[:, self._equations.free], direct
+
+    @cached_property
+    def _tangent(self) -> Tangent:
+        with self._snapshot.restored():
+            return self._known_tangent or self._equations.tangent(self._x, self._given)
 
     @cached_property
     def _coupling(self) -> sparse.csr_array:
-        return self._equations.coupling(self._x, self._m, transpose=False)
+        return self._assemble_coupling(transpose=False)
 
     @cached_property
     def _coupling_transposed(self) -> sparse.csr_array:
-        return self._equations.coupling(self._x, self._m, transpose=True)
+        return self._assemble_coupling(transpose=True)
+
+    def _assemble_coupling(self, *, transpose: bool) -> sparse.csr_array:
+        with self._snapshot.restored():
+            coupling = self._equations.coupling(self._x, self._given, transpose=transpose)
+        if self._boundary_by_m is None:
+            return coupling
+        fixed = (self._tangent.matrix @ self._boundary_by_m)[self._equations.free]
+        return sparse.csr_array(coupling + (fixed.T if transpose else fixed))

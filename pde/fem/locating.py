@@ -1,49 +1,98 @@
-"""Finding the cell that holds a point.
+"""Finding the cell that holds a point, and the values of a function space there.
 
-FEniCSx's own search accepts points outside a small mesh. It also takes each cell for the convex
+FEniCSx's own search has tolerances in absolute lengths. It also takes each cell for the convex
 hull of its nodes, which a curved cell or a hexahedron with warped faces is not.
 """
 
 from typing import Any
 
 import numpy as np
-from dolfinx import geometry
+from dolfinx import fem, geometry
+from scipy import sparse
 
 _BULGE = 0.25  # How far a curved cell may reach beyond its nodes, relative to its size.
 _CURVE_ERROR = 0.01  # How far it may then lie from the true boundary that a sensor sits on.
 _SIMPLEX_AXES = {"triangle": 2, "tetrahedron": 3, "prism": 2}
 
 
-def locate(mesh: Any, points: np.ndarray) -> list[int | None]:
-    """Return a cell for each of the points (n, 3), or None for one outside the mesh."""
-    dimension, degree = mesh.topology.dim, mesh.geometry.cmaps[0].degree
-    is_affine = degree == 1 and mesh.ufl_cell().is_simplex
-    tolerance = 1e-9 * np.ptp(mesh.geometry.x, axis=0).max()
-    sizes = mesh.h(dimension, np.arange(mesh.topology.index_map(dimension).size_local))
-    reach = tolerance + _BULGE * sizes * (degree > 1)
-    tree = geometry.bb_tree(mesh, dimension, padding=reach.max())
-    candidates = geometry.compute_collisions_points(tree, points)
+def locate(mesh: Any, points: np.ndarray) -> np.ndarray:
+    """Return a cell for each of the points (n, dimension), or -1 for one outside the mesh.
 
-    def cell_of(point: np.ndarray, near: np.ndarray) -> int | None:
-        if len(near) == 0:
-            return None
-        to_hull = geometry.squared_distance(mesh, dimension, near, np.tile(point, (len(near), 1)))
-        order = np.argsort(to_hull, kind="stable")
-        gaps = {}
-        for cell in near[order][to_hull[order] <= reach[near[order]] ** 2].tolist():
-            gaps[cell] = 0.0 if is_affine else _gap(mesh, cell, point)
-            if gaps[cell] <= tolerance:
-                return cell
-        close = [cell for cell, gap in gaps.items() if gap <= _CURVE_ERROR * sizes[cell]]
-        return min(close, key=gaps.__getitem__, default=None)
+    Of several cells that share a point, it is the first.
+    """
+    dimension, degree, x = mesh.topology.dim, mesh.geometry.cmaps[0].degree, mesh.geometry.x
+    points, is_simplex = in_space(points), mesh.ufl_cell().is_simplex
+    tolerance = 1e-9 * np.ptp(x, axis=0).max() + 1e-15 * np.abs(x).max()
+    nodes = mesh.geometry.dofmaps[0]
+    sizes = np.linalg.norm(np.ptp(x[nodes], axis=1), axis=1)
+    padding = tolerance + _BULGE * sizes.max() * (degree > 1)
+    near = geometry.compute_collisions_points(
+        geometry.bb_tree(mesh, dimension, padding=padding), points
+    )
+    which, cells = np.repeat(np.arange(len(points)), np.diff(near.offsets)), near.array
+    origins = x[nodes[cells, 0]]
+    corners = (x[nodes[cells]] - origins[:, None]) / sizes[cells, None, None]
+    targets = (points[which] - origins) / sizes[cells, None]
+    if degree == 1 and is_simplex:
+        gaps, allowed = _simplex_gaps(corners[:, 1:], targets), 0.0
+    else:
+        gaps, allowed = np.full(len(cells), np.inf), _CURVE_ERROR * (degree > 1 or dimension == 3)
+        outside = np.maximum(corners.min(axis=1) - targets, targets - corners.max(axis=1))
+        for pair in np.flatnonzero(outside.max(axis=1) <= _BULGE):
+            gaps[pair] = _gap(mesh, corners[pair], targets[pair])
+    gaps[gaps * sizes[cells] <= tolerance] = 0.0
+    ranked = np.lexsort((cells, gaps, which))
+    best = ranked[np.diff(which[ranked], prepend=-1) > 0]
+    found = np.full(len(points), -1, dtype=np.int32)
+    found[which[best]] = np.where(gaps[best] <= allowed, cells[best], -1)
+    return found
 
-    return [cell_of(point, np.sort(candidates.links(n))) for n, point in enumerate(points)]
+
+def point_values(
+    space: fem.FunctionSpace, points: np.ndarray, cells: np.ndarray
+) -> sparse.csr_array:
+    """Return the matrix from a space that is not mixed to its values, point by point.
+
+    Basis functions that share none of the cells are evaluated together.
+    """
+    function, block, size = fem.Function(space), space.dofmap.bs, space.value_size
+    points, nodes, values = in_space(points), space.dofmap.list[cells], function.x.array
+    weights = np.zeros((len(points), size, nodes.shape[1], block))
+    turns = np.random.default_rng(0).permutation(len(values) // block).astype(np.float64)
+    while np.isfinite(waiting := turns[nodes]).any():
+        is_next = np.isfinite(turns)
+        is_next[nodes[waiting > waiting.min(axis=1, keepdims=True)]] = False
+        at, local = np.nonzero(is_next[nodes])
+        for component in range(block):
+            values[:] = 0.0
+            values[component::block] = is_next
+            found = function.eval(points[at], cells[at])
+            weights[at, :, local, component] = found.reshape(len(at), size)
+        turns[is_next] = np.inf
+    columns = np.broadcast_to(nodes[:, None, :, None] * block + np.arange(block), weights.shape)
+    starts = np.arange(len(points) * size + 1) * (nodes.shape[1] * block)
+    shape = (len(points) * size, len(values))
+    matrix = sparse.csr_array((weights.ravel(), columns.flatten(), starts), shape)
+    matrix.eliminate_zeros()
+    return matrix
 
 
-def _gap(mesh: Any, cell: int, point: np.ndarray) -> float:
-    """Return about how far a point is from a cell, and zero to rounding for one inside."""
+def in_space(points: np.ndarray) -> np.ndarray:
+    """Return the points with three coordinates each."""
+    return np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
+
+
+def _simplex_gaps(edges: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return about how far each target is from the simplex with these edges from the origin."""
+    places = np.einsum("nx,nxe->ne", targets, np.linalg.pinv(edges)).clip(min=0.0)
+    places /= np.maximum(1.0, places.sum(axis=1, keepdims=True))
+    return np.linalg.norm(np.einsum("ne,nex->nx", places, edges) - targets, axis=1)
+
+
+def _gap(mesh: Any, nodes: np.ndarray, point: np.ndarray) -> float:
+    """Return about how far a point is from any other cell, and zero to rounding for one inside."""
     space, mapping = mesh.geometry.dim, mesh.geometry.cmaps[0]
-    nodes = np.ascontiguousarray(mesh.geometry.x[mesh.geometry.dofmaps[0][cell], :space])
+    nodes = np.ascontiguousarray(nodes[:, :space])
     try:
         reference = mapping.pull_back(point[None, :space], nodes).clip(0.0, 1.0)
     except RuntimeError:  # The cell's map has no inverse so far outside it.

@@ -1,4 +1,4 @@
-"""A globalised Newton method that factors as seldom as it can."""
+"""A globalised Newton method that factors as seldom as it can, and works in any units."""
 
 import math
 from collections.abc import Callable
@@ -8,26 +8,33 @@ import numpy as np
 
 from dinokit.data.model import SolveError
 from dinokit.pde.fem.solver_settings import SolverSettings
-from dinokit.pde.linear.interface import Factor
+from dinokit.pde.fem.tangent import Tangent
 
 _SLOWEST_CONTRACTION = 0.4  # A factorization is kept while each step shrinks the error this much.
+_BORROWED_CONTRACTION = 0.1  # The same for the first step with that of another problem.
 _SMALLEST_DAMPING = 1e-10
 # A Newton step this small, relative to the state, can fail to contract only through rounding.
 _ROUNDING_LEVEL = 1e-8
+_NOTHING = 1e-14  # A solution this far below the first guess is zero.
+_ROUNDING_MARGIN = 30.0
+
+type Residual = Callable[[np.ndarray], np.ndarray]
 
 
 def newton(
-    residual: Callable[[np.ndarray], np.ndarray],
-    factorize: Callable[[np.ndarray], Factor],
+    residual: Residual,
+    factorize: Callable[[np.ndarray], Tangent],
     u: np.ndarray,
     settings: SolverSettings,
-) -> np.ndarray:
-    """Solve residual(u) = 0 from a first guess, or raise `SolveError`.
+    borrowed: Tangent | None = None,
+) -> tuple[np.ndarray, Tangent]:
+    """Solve residual(u) = 0 from a first guess, and return u and the last tangent that served.
 
-    Progress is measured by the correction |A^-1 F(u)| and not by |F(u)|, so the scaling of the
-    equations plays no part. A step is damped until that measure falls (Deuflhard's natural
-    monotonicity test). After a full step, Broyden updates reuse the factorization for as long as
-    they converge fast.
+    Progress is measured by the correction A^-1 F(u) and not by F(u), so the units of the equations
+    play no part. Each group of unknowns is measured against its own size, so theirs play none
+    either. A step is damped until that measure falls (Deuflhard's natural monotonicity test). After
+    a full step, Broyden updates reuse the factorization for as long as they converge fast. The
+    `borrowed` tangent of a nearby problem is tried first. Raises `SolveError`.
     """
     r = residual(u)
     if not np.isfinite(r).all():
@@ -35,75 +42,142 @@ def newton(
             "The residual is not finite at the first guess. Check the parameter's range, or give "
             "the problem an `initial_guess`."
         )
-    start, taken = _norm(u), 0
+    iteration = _Iteration(residual, u, r, settings)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if borrowed is not None and iteration.converges_with(borrowed, is_fresh=False):
+            tangent = borrowed
+        else:
+            while not iteration.converges_with(tangent := factorize(iteration.u), is_fresh=True):
+                pass
+        tangent.require_regular()
+    return iteration.u, tangent
 
-    def relative(step: np.ndarray) -> float:
-        return _norm(step) / max(_norm(u), start, 1e-300)
 
-    while True:
-        factor = factorize(u)
-        step = -factor.solve(r)
-        if relative(step) <= settings.tolerance:
-            return u + step
-        if taken >= settings.max_steps:
-            raise SolveError(
-                f"Newton's method stopped at step {taken} with a correction of "
-                f"{relative(step):.1e} (tolerance {settings.tolerance:.1e}). The correction was "
-                "still falling: raise `max_steps`."
+class _Iteration:
+    """The iterate `u` with its residual, and the scales in which steps from it are measured."""
+
+    def __init__(
+        self, residual: Residual, u: np.ndarray, r: np.ndarray, settings: SolverSettings
+    ) -> None:
+        self._residual, self._settings = residual, settings
+        self._start, self.u, self._r, self._taken = u, u, r, 0
+
+    def converges_with(self, tangent: Tangent, *, is_fresh: bool) -> bool:
+        """Take all steps that one factorization is good for, and say whether they reach the end."""
+        self._tangent, self._norms = tangent, tangent.unknowns.norms
+        tolerance, step = self._settings.tolerance, self._correction(self._r)
+        self._nothing = _NOTHING * self._norms(self._start) + 1e-300
+        self._floor = self._nothing
+        if tangent.unknowns.group_count > 1 and np.isfinite(step).all():
+            # A group whose solution is zero holds only the rounding of the others.
+            rounding = _ROUNDING_MARGIN * tangent.rounding(self.u + step)
+            self._floor = np.maximum(self._floor, rounding / tolerance)
+        if self._relative(step) <= tolerance:
+            self.u = self.u + step
+            return True
+        if self._taken >= self._settings.max_steps:
+            raise self._failure(
+                f"stopped at step {self._taken} with a correction of {self._relative(step):.1e} "
+                f"(tolerance {tolerance:.1e}). The correction was still falling: raise `max_steps`."
             )
-        damping, size = 1.0, _norm(step)
+        self._weigh(np.maximum(self._sizes(), self._norms(self.u + step)))
+        damping = 1.0
         while True:
-            r = residual(u + damping * step)
-            correction = _correction(factor, r)
-            if _norm(correction) <= (1 - damping / 4) * size:
+            correction = self._correction(r := self._residual(self.u + damping * step))
+            bound = 1 - damping / 4 if is_fresh else _BORROWED_CONTRACTION
+            if self._norm(correction) <= bound * self._norm(step):
                 break
-            if relative(step) <= _ROUNDING_LEVEL:
-                return u
-            curvature = _norm(correction - (1 - damping) * step) / (damping**2 * size)
-            damping = min(damping / 2, max(damping / 10, 0.5 / curvature))
-            if damping < _SMALLEST_DAMPING:
-                raise SolveError(
-                    f"Newton's method found no descent at step {taken + 1}. The problem may have "
-                    "no solution at this parameter, or lack a boundary condition. If it has one, "
-                    "give it a closer `initial_guess`."
-                )
-        u, taken, steps = u + damping * step, taken + 1, [step]
+            if not is_fresh:
+                return False
+            if self._is_rounding(step):
+                return True
+            if damping == 1 and self._is_driven(step, correction):
+                break
+            damping = self._lower(damping, step, correction)
+        self.u, self._r, self._taken = self.u + damping * step, r, self._taken + 1
+        return damping == 1 and self._converges_by_updates([step], correction)
 
-        while damping == 1.0 and (step := _broyden_step(steps, correction)).size:
+    def _converges_by_updates(self, steps: list[np.ndarray], correction: np.ndarray) -> bool:
+        lengths, left = [self._norm(steps[0])], self._norm(correction)
+        while (step := self._broyden_step(steps, lengths, correction)) is not None:
             # Steps that go on shrinking at the slower of the last two rates add up to this error.
-            sizes = [_norm(one) for one in (*steps[-2:], step)]
-            rate = max(later / earlier for earlier, later in pairwise(sizes))
-            if relative(step) * (rate / (1 - rate) if rate < 0.5 else 1.0) <= settings.tolerance:
-                return u + step
-            if taken >= settings.max_steps:
+            lengths.append(self._norm(step))
+            rate = max(later / earlier for earlier, later in pairwise(lengths[-3:]))
+            error = self._relative(step) * (rate / (1 - rate) if rate < 0.5 else 1.0)
+            if error <= self._settings.tolerance:
+                self.u = self.u + step
+                return True
+            if self._taken >= self._settings.max_steps:
                 break
-            next_r = residual(u + step)
-            next_correction = _correction(factor, next_r)
-            if _norm(next_correction) >= _norm(correction):
+            correction = self._correction(r := self._residual(u := self.u + step))
+            if not (next_left := self._norm(correction)) < left:
                 break
-            u, r, correction, taken = u + step, next_r, next_correction, taken + 1
+            self.u, self._r, self._taken, left = u, r, self._taken + 1, next_left
             steps.append(step)
+        return False
 
+    def _broyden_step(
+        self, steps: list[np.ndarray], lengths: list[float], correction: np.ndarray
+    ) -> np.ndarray | None:
+        """Return the next step of Broyden's good method, unless it has become slow."""
+        step = correction.copy()
+        for (earlier, later), length in zip(pairwise(steps), lengths, strict=False):
+            step += later * (self._dot(earlier, step) / length**2)
+        if not self._norm(step) <= _SLOWEST_CONTRACTION * lengths[-1]:
+            return None
+        return step / (1 - self._dot(steps[-1], step) / lengths[-1] ** 2)
 
-def _correction(factor: Factor, r: np.ndarray) -> np.ndarray:
-    return -factor.solve(r) if np.isfinite(r).all() else np.full_like(r, np.inf)
+    def _lower(self, damping: float, step: np.ndarray, correction: np.ndarray) -> float:
+        curvature = self._norm(correction - (1 - damping) * step) / (damping**2 * self._norm(step))
+        best = 0.5 / curvature if curvature > 0 else 0.0
+        if (damping := min(damping / 2, max(damping / 10, best))) < _SMALLEST_DAMPING:
+            raise self._failure(
+                f"found no descent at step {self._taken + 1}. The problem may have no solution at "
+                "this parameter. If it has one, give it a closer `initial_guess`."
+            )
+        return damping
 
+    def _is_driven(self, step: np.ndarray, correction: np.ndarray) -> bool:
+        """Whether a step fails the test only for groups that the others' move is yet to set going.
 
-def _broyden_step(steps: list[np.ndarray], correction: np.ndarray) -> np.ndarray:
-    """Return the next step of Broyden's good method, or an empty array if it has become slow."""
-    step = correction.copy()
-    for earlier, later in pairwise(steps):
-        step += later * (_dot(earlier, step) / _dot(earlier, earlier))
-    last = _dot(steps[-1], steps[-1])
-    if _dot(step, step) > _SLOWEST_CONTRACTION**2 * last:
-        return step[:0]
-    return step / (1 - _dot(steps[-1], step) / last)
+        The heat of a current is one: it is zero, with no step, until the current flows.
+        """
+        late = self._norms(correction) > self._scales
+        if late.all() or not late.any():
+            return False
+        own = step * late[self._tangent.unknowns.groups]
+        induced = self._norms(self._correction(self._residual(self.u + (step - own))) - own)
+        if not np.isfinite(induced).all():
+            return False
+        self._weigh(np.maximum(self._scales, 4 * late * induced))
+        return self._norm(correction) <= 0.75 * self._norm(step)
 
+    def _is_rounding(self, step: np.ndarray) -> bool:
+        level = np.maximum(_ROUNDING_LEVEL * self._sizes(), self._nothing)
+        return bool((self._norms(step) <= level).all())
 
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Take an inner product without BLAS, whose rounding can depend on where an array lies."""
-    return float(np.einsum("i,i", a, b))
+    def _failure(self, words: str) -> SolveError:
+        self._tangent.require_regular()
+        return SolveError(f"Newton's method {words}")
 
+    def _correction(self, r: np.ndarray) -> np.ndarray:
+        return -self._tangent.factor.solve(r) if np.isfinite(r).all() else np.full_like(r, np.inf)
 
-def _norm(a: np.ndarray) -> float:
-    return math.sqrt(_dot(a, a))
+    def _sizes(self) -> np.ndarray:
+        return np.maximum(self._norms(self.u), self._floor)
+
+    def _relative(self, step: np.ndarray) -> float:
+        return float((self._norms(step) / self._sizes()).max())
+
+    def _weigh(self, scales: np.ndarray) -> None:
+        self._scales = scales
+        self._weights = (1 / scales)[self._tangent.unknowns.groups] if len(scales) > 1 else None
+
+    def _dot(self, a: np.ndarray, b: np.ndarray) -> float:
+        """Take an inner product without BLAS, whose rounding can depend on where an array lies."""
+        if self._weights is not None:
+            a, b = a * self._weights, b * self._weights
+        return float(np.einsum("i,i", a, b))
+
+    def _norm(self, a: np.ndarray) -> float:
+        return math.sqrt(self._dot(a, a))

@@ -1,81 +1,87 @@
-"""Linear maps from a problem's state to its outputs."""
+"""What a problem reports of its state."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 import ufl
-from dolfinx import fem
+from dolfinx.fem import FunctionSpace
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from dinokit.data import InputError
+from dinokit.data import InputError, Part
 from dinokit.data.readers.tables import read_table
-from dinokit.pde.fem.assembly import assemble_vector, mass_matrix
-from dinokit.pde.fem.locating import locate
-from dinokit.pde.fem.spaces import collapse, dof_coordinates, size_of
+from dinokit.pde.fem.assembly import assemble_vector
+from dinokit.pde.fem.locating import locate, point_values
+from dinokit.pde.fem.pieces import Piece, State
+from dinokit.pde.fem.quadrature import with_quadrature
+from dinokit.pde.fem.submeshes import entity_maps
 
 
-class Discretized(NamedTuple):
-    """An observation on one space: q = `matrix` @ u."""
+@dataclass(frozen=True, eq=False)
+class Discretized:
+    """An observation of one state: q = `matrix` @ u, whose entries are the `parts`."""
 
     matrix: sparse.csr_array
-    coordinates: np.ndarray | None = None
-    mass: sparse.csr_array | None = None
+    parts: list[Part]
+    forms: Sequence[ufl.Form] = ()
+    """Those whose constants and functions the matrix holds."""
+
+    def value(self, u: np.ndarray, m: np.ndarray) -> np.ndarray:
+        """Return q."""
+        return self.matrix @ u
+
+    def derivatives(
+        self, u: np.ndarray, m: np.ndarray
+    ) -> tuple[sparse.csr_array, sparse.csr_array | None]:
+        """Return dq/du, and dq/dm at a fixed u if that is not zero."""
+        return self.matrix, None
 
 
 class Observation(Protocol):
-    """What a `Problem` needs to turn a state into outputs."""
+    """What a problem needs to turn a state into outputs."""
 
-    def discretize(self, space: fem.FunctionSpace) -> Discretized:
-        """Return the observation's matrix on this space."""
+    def discretize(self, state: State, name: str | None = None) -> Discretized:
+        """Return the observation of this state. Its parts take their names from `name`."""
 
 
 class Sensors:
-    """The state at some points: an array (n, dimension), or a CSV file with columns x, y, z.
+    """The state at some `points`: an array (n, dimension), or a CSV file with columns x, y, z.
 
-    Each sensor gives all components of the state in turn, or those of `subspace` alone.
+    Each sensor gives all components of the state in turn, or those of one `subspace`, given by its
+    number or its name. The readings of each part of the state are a part of the output.
+
+        >>> pressures = Sensors([(0.25, 0.5), (0.75, 0.5)], subspace=1)
     """
 
     def __init__(
-        self, points: ArrayLike | os.PathLike[str], *, subspace: int | None = None
+        self, points: ArrayLike | os.PathLike[str], *, subspace: int | str | None = None
     ) -> None:
         self._points, self._subspace = points, subspace
 
-    def discretize(self, space: fem.FunctionSpace) -> Discretized:
+    def discretize(self, state: State | FunctionSpace, name: str | None = None) -> Discretized:
         """Return the matrix of point values, or raise for a sensor outside the mesh."""
-        points = self._read(space.mesh.geometry.dim)
-        padded = np.zeros((len(points), 3))
-        padded[:, : points.shape[1]] = points
-        size, function = size_of(space), fem.Function(space)
-        if self._subspace is None:
-            parts = _leaves(function)
-        else:
-            parts = _leaves(function.sub(_checked_subspace(space, self._subspace)))
-        values, block = function.x.array, space.dofmap.bs
-        rows = []
-        for number, (point, cell) in enumerate(
-            zip(padded, locate(space.mesh, padded), strict=True)
-        ):
-            if cell is None:
-                place = ", ".join(f"{x:.10g}" for x in points[number])
-                raise InputError(
-                    f"Sensor {number} (counting from 0) at ({place}) lies outside the mesh. "
-                    "Move it inside or remove it."
-                )
-            dofs = (space.dofmap.cell_dofs(cell)[:, None] * block + np.arange(block)).ravel()
-            columns = []
-            for dof in dofs:
-                values[dof] = 1.0
-                columns.append(np.hstack([part.eval(point, np.array([cell])) for part in parts]))
-                values[dof] = 0.0
-            rows += [(dofs, weights) for weights in np.transpose(columns)]
-        indices, data = (np.concatenate(part) for part in zip(*rows, strict=True))
-        indptr = np.arange(len(rows) + 1) * len(rows[0][0])
-        matrix = sparse.csr_array((data, indices, indptr), (len(rows), size))
-        matrix.eliminate_zeros()
-        return Discretized(matrix, np.repeat(points, len(rows) // len(points), axis=0))
+        state = State.of(state)
+        points = self._read(state.space.mesh.geometry.dim)
+        if ((cells := locate(state.space.mesh, points)) < 0).any():
+            place = ", ".join(f"{x:.10g}" for x in points[cells.argmin()])
+            raise InputError(
+                f"Sensor {cells.argmin()} (counting from 0) at ({place}) lies outside the mesh. "
+                "Move it inside or remove it."
+            )
+        pieces = state.select(self._subspace)[0]
+        sizes = [piece.space.value_size for piece in pieces]
+        numbers = np.arange(len(points) * sum(sizes)).reshape(len(points), -1)
+        entries = [block.ravel() for block in np.split(numbers, np.cumsum(sizes)[:-1], axis=1)]
+        identity = sparse.eye_array(state.size, format="csr")
+        rows = [point_values(piece.space, points, cells) @ identity[piece.dofs] for piece in pieces]
+        parts = [
+            Part(own, len(at), points, size, entries=at)
+            for own, at, size in zip(_names(name, state, pieces), entries, sizes, strict=True)
+        ]
+        return Discretized(sparse.vstack(rows, format="csr")[np.argsort(np.hstack(entries))], parts)
 
     def _read(self, dimension: int) -> np.ndarray:
         given = self._points
@@ -100,51 +106,93 @@ class Sensors:
 
 
 class Functionals:
-    """Integrals that are linear in the state, such as `lambda u: [u * dx(1), u.dx(0) * ds(2)]`."""
+    """Integrals that are linear in the state. Each is a part of the output, in a unit of its own.
 
-    def __init__(self, forms: Callable[[Any], Sequence[ufl.Form]]) -> None:
+    `forms` takes the state and returns a list of forms, or a dictionary that names them.
+
+        >>> from ufl import ds, dx
+        >>> totals = Functionals(lambda u: {"heat": u * dx, "loss": 2.5 * u * ds})
+    """
+
+    def __init__(self, forms: Callable[[Any], Sequence[ufl.Form] | Mapping[str, ufl.Form]]) -> None:
         self._forms = forms
 
-    def discretize(self, space: fem.FunctionSpace) -> Discretized:
+    def discretize(self, state: State | FunctionSpace, name: str | None = None) -> Discretized:
         """Assemble each functional as one row."""
-        rows = []
-        for number, form in enumerate(self._forms(ufl.TestFunction(space))):
+        state = State.of(state)
+        given = self._forms(ufl.TestFunction(state.space))
+        given = [given] if isinstance(given, ufl.Form) else given
+        forms: dict[Any, Any] = dict(given if isinstance(given, Mapping) else enumerate(given))
+        if not forms:
+            raise InputError("`Functionals` got no form. Return one or more, such as [u * dx].")
+        rows: list[sparse.csr_array] = []
+        parts = []
+        for key, form in forms.items():
+            if not isinstance(form, ufl.Form) or len(form.arguments()) != 1:
+                raise InputError(
+                    f"Functional {key} must be an integral of the state, as u * dx is."
+                )
             try:
-                rows.append(sparse.csr_array(assemble_vector(form)[None]))
+                row = assemble_vector(with_quadrature(form), entity_maps(form))
             except ufl.algorithms.check_arities.ArityMismatch:
-                raise InputError(f"Functional {number} is not linear in the state.") from None
-            if rows[-1].nnz == 0:
-                raise InputError(f"Functional {number} is zero for every state. Check its tag.")
-        return Discretized(sparse.vstack(rows, format="csr"))
+                raise InputError(f"Functional {key} is not linear in the state.") from None
+            if not row.any():
+                raise InputError(f"Functional {key} is zero for every state. Check its tag.")
+            own = key if isinstance(key, str) else (name or "q") + f"_{key}" * (len(forms) > 1)
+            parts.append(Part(own, 1, entries=np.array([len(rows)])))
+            rows.append(sparse.csr_array(row[None]))
+        return Discretized(sparse.vstack(rows, format="csr"), parts, list(forms.values()))
 
 
 class FullState:
-    """Every degree of freedom of the state, or of its `subspace`, measured in the L2 norm."""
+    """Every degree of freedom of the state, or of its `subspace`, measured in the L2 norm.
 
-    def __init__(self, *, subspace: int | None = None) -> None:
+    >>> velocity = FullState(subspace=0)
+    """
+
+    def __init__(self, *, subspace: int | str | None = None) -> None:
         self._subspace = subspace
 
-    def discretize(self, space: fem.FunctionSpace) -> Discretized:
-        """Return rows of the identity, with their nodes and mass matrix."""
-        matrix = sparse.eye_array(size_of(space), format="csr")
-        if self._subspace is not None:
-            space, dofs = collapse(space.sub(_checked_subspace(space, self._subspace)))
-            matrix = matrix[dofs]
-        return Discretized(matrix, dof_coordinates(space), mass_matrix(space))
+    def discretize(self, state: State | FunctionSpace, name: str | None = None) -> Discretized:
+        """Return rows of the identity, with each part's nodes and mass matrix."""
+        state = State.of(state)
+        pieces, dofs = state.select(self._subspace)
+        places = np.empty(state.size, dtype=np.int64)
+        places[dofs] = np.arange(len(dofs))
+        parts = [
+            replace(piece, name=own, dofs=places[piece.dofs]).part(with_mass=True)
+            for own, piece in zip(_names(name, state, pieces), pieces, strict=True)
+        ]
+        return Discretized(sparse.eye_array(state.size, format="csr")[dofs], parts)
 
 
-def _checked_subspace(space: fem.FunctionSpace, number: int) -> int:
-    if not 0 <= number < space.num_sub_spaces:
+def discretize_each(observation: Any, state: State) -> dict[str | None, Discretized]:
+    """Discretize one observation, or each of a dictionary that names several."""
+    named = observation if isinstance(observation, Mapping) else {None: observation}
+    if not named or not all(hasattr(one, "discretize") for one in named.values()):
         raise InputError(
-            f"There is no subspace {number}: the state has {space.num_sub_spaces} parts. Count "
-            "from 0, or leave `subspace` out."
+            "`observation` must be Sensors(...), Functionals(...), FullState() or a dictionary "
+            f"that names several of them, not {observation!r:.60}."
         )
-    return number
+    return {name: one.discretize(state, name) for name, one in named.items()}
 
 
-def _leaves(function: fem.Function) -> list[fem.Function]:
-    """Split a mixed function into parts that can be evaluated."""
-    space = function.function_space
-    if not space.ufl_element().is_mixed:
-        return [function]
-    return [leaf for i in range(space.num_sub_spaces) for leaf in _leaves(function.sub(i))]
+def joined(observations: Sequence[Discretized]) -> Discretized:
+    """Return the observation whose outputs are those of these, one after another."""
+    starts = np.cumsum([0, *(one.matrix.shape[0] for one in observations)])
+    parts = [
+        replace(part, entries=start + part.entries)
+        for one, start in zip(observations, starts, strict=False)
+        for part in one.parts
+    ]
+    matrix = sparse.vstack([one.matrix for one in observations], format="csr")
+    return Discretized(matrix, parts, [form for one in observations for form in one.forms])
+
+
+def _names(name: str | None, state: State, pieces: list[Piece]) -> list[str]:
+    if state.is_named and name is None:
+        return [piece.name for piece in pieces]
+    if len(pieces) == 1:
+        return [name or "q"]
+    own = [piece.name if state.is_named else piece.name.removeprefix("u_") for piece in pieces]
+    return [f"{name or 'q'}_{suffix}" for suffix in own]

@@ -1,134 +1,175 @@
-"""A model made from a weak form."""
+"""A model made from the weak form of a steady problem."""
 
 import contextlib
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import ufl
 from dolfinx import fem
 from scipy import sparse
 
-from dinokit.data import Description, InputError
+from dinokit.data import InputError, Space
 from dinokit.data.model import SolveError
-from dinokit.data.prior import Prior
 from dinokit.pde.arguments import parameter_vector
-from dinokit.pde.fem.assembly import mass_matrix
-from dinokit.pde.fem.equations import Equations, Residual
+from dinokit.pde.fem.base import WeakFormProblem
+from dinokit.pde.fem.equations import Equations, Given
 from dinokit.pde.fem.linearization import ProblemLinearization
-from dinokit.pde.fem.newton import newton
-from dinokit.pde.fem.observations import Observation
-from dinokit.pde.fem.priors import BiLaplacianPrior
+from dinokit.pde.fem.observations import Discretized, Observation, joined
 from dinokit.pde.fem.solver_settings import SolverSettings
-from dinokit.pde.fem.spaces import as_function, dof_coordinates, mesh_arrays, size_of
-from dinokit.pde.linear.interface import Factor
+from dinokit.pde.fem.state_values import affine_value, state_values
+from dinokit.pde.fem.tangent import Tangent
 
 
-class Problem:
+class Problem(WeakFormProblem):
     """The map from a parameter m to the observed solution u of `residual(u, m, v) = 0`.
 
-    The mesh lies on one rank (`MPI.COMM_SELF`), and nothing here is collective. Newton's method
-    starts from the solution at the prior's mean, so no result depends on an earlier one. That
-    solve starts from `initial_guess`: a number, nodal values or a function of points.
+    The parameter is one field of `parameter_space` with its `prior`, or the named `parameters`,
+    which the residual reads as `m.name`. `observation` is one, or a dictionary of several.
+    `dirichlet` lists results of `boundary_values`. `state_names` names the subspaces of the state.
+
+    Newton's method starts from `initial_guess`: a number, nodal values, a function of points, or a
+    dictionary of such for the state's parts. Without one it starts from the solution at the prior's
+    centre. No result depends on an earlier one. The mesh lies on one rank (`MPI.COMM_SELF`), and
+    nothing here is collective.
+
+        >>> from dolfinx import fem, mesh
+        >>> from mpi4py import MPI
+        >>> from dinokit.pde import Control, Sensors, boundary_values
+        >>> V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_SELF, 4), ("P", 1))
+        >>> rod = Problem(
+        ...     lambda u, m, v: (u.dx(0) * v.dx(0) - m.load * v) * ufl.dx,
+        ...     state_space=V,
+        ...     parameters={"load": Control(1, bounds=(0, 10))},
+        ...     dirichlet=[boundary_values(V, 0.0, lambda x: np.isclose(x[0], 0))],
+        ...     observation=Sensors([[1.0]]),
+        ... )
+        >>> rod.linearize([4.0]).value.round(9)
+        array([2.])
     """
+
+    _of_values = (
+        *WeakFormProblem._of_values,
+        "_joined",
+        "_dirichlet",
+        "_guess",
+        "_at_centre",
+        "_fixed_tangent",
+    )
 
     def __init__(
         self,
-        residual: Residual,
+        residual: Callable[[Any, Any, Any], ufl.Form],
         *,
         state_space: fem.FunctionSpace,
-        parameter_space: fem.FunctionSpace,
-        observation: Observation,
+        observation: Observation | Mapping[str, Observation],
+        parameter_space: fem.FunctionSpace | None = None,
         prior: Any = None,
+        parameters: Mapping[str, Any] | None = None,
         dirichlet: Sequence[fem.DirichletBC] = (),
+        state_names: Sequence[str] | None = None,
         initial_guess: Any = None,
         solver: SolverSettings | None = None,
     ) -> None:
-        self.residual, self.prior, self.dirichlet = residual, prior, dirichlet
-        self.state_space, self.parameter_space = state_space, parameter_space
-        self._parameter_size = size_of(parameter_space)
-        if isinstance(prior, BiLaplacianPrior) and prior.space != parameter_space:
-            raise InputError("The prior was built on another space than `parameter_space`.")
-        self._initial_guess = initial_guess
-        self.observation = observation.discretize(state_space)
-        self._solver = solver or SolverSettings()
+        super().__init__(
+            state_space=state_space,
+            parameter_space=parameter_space,
+            prior=prior,
+            parameters=parameters,
+            observation=observation,
+            dirichlet=dirichlet,
+            solver=solver,
+        )
+        if self._boundary.varies:
+            raise InputError("A boundary value takes (x, t), and this problem has no time. Drop t.")
+        self.residual, self._initial_guess = residual, initial_guess
+        form = residual(self._u, self._parameters.symbol, self._v)
+        self._take_form(form, state_names, {self._u: "u"}, [initial_guess])
 
     @property
-    def solver(self) -> SolverSettings:
-        """The solver's settings. Assign new ones to change them."""
-        return self._solver
+    def observation(self) -> Discretized:
+        """The map from the state's degrees of freedom to the outputs."""
+        self._follow_changes()
+        return self._joined
 
-    @solver.setter
-    def solver(self, settings: SolverSettings) -> None:
-        self._solver = settings
-        for name in ("_equations", "_observe", "_solution_at_mean"):
-            vars(self).pop(name, None)
-
-    @cached_property
-    def parameter_coordinates(self) -> np.ndarray | None:
-        """The node of each entry of m, (dM, dimension)."""
-        return dof_coordinates(self.parameter_space)
+    @property
+    def outputs(self) -> Space:
+        """The parts of q."""
+        return Space(self.observation.parts)
 
     def linearize(self, m: np.ndarray) -> ProblemLinearization:
-        """Solve at the nodal values `m`, or raise `SolveError`."""
-        m = parameter_vector(m, self._parameter_size)
-        x, factor = self._solve(m, self._solution_at_mean, self.solver)
-        value = self.observation.matrix @ self._equations.state(x)
-        return ProblemLinearization(value, self._equations, x, m, self._observe, factor)
-
-    def describe(self) -> Description:
-        """Return what a dataset keeps of this problem."""
-        points, cells = mesh_arrays(self.state_space.mesh)
-        prior = self.prior if isinstance(self.prior, BiLaplacianPrior) else None
-        return Description(
-            parameter_coordinates=self.parameter_coordinates,
-            parameter_mass=prior.mass if prior else mass_matrix(self.parameter_space),
-            output_coordinates=self.observation.coordinates,
-            output_mass=self.observation.mass,
-            state_coordinates=dof_coordinates(self.state_space),
-            mesh_points=points,
-            mesh_cells=cells,
-            prior=self.prior if isinstance(self.prior, Prior) else None,
+        """Solve at `m`, or raise `SolveError`."""
+        observation, equations = self.observation, self._equations
+        given = self._given(parameter_vector(m, self._parameters.size))
+        guess = self._at_centre if self._guess is None else None
+        x, tangent = self._solve(given, guess, self.solver)
+        value = observation.value(equations.state(x, given), given.m)
+        known = tangent if equations.is_linear else None
+        return ProblemLinearization(
+            value, equations, x, given, self._snapshot, observation, self._dirichlet[1], known
         )
 
     @cached_property
     def _equations(self) -> Equations:
-        spaces = self.state_space, self.parameter_space
-        return Equations(self.residual, *spaces, self.dirichlet, self.solver.petsc)
+        return Equations(
+            self._form,
+            self._u,
+            self._parameters,
+            fixed=self._boundary.fixed,
+            groups=self._state.groups(),
+            petsc=self.solver.petsc,
+        )
 
     @cached_property
-    def _observe(self) -> sparse.csr_array:
-        return -self.observation.matrix[:, self._equations.free]
+    def _joined(self) -> Discretized:
+        return joined(list(self._observed.values()))
 
     @cached_property
-    def _solution_at_mean(self) -> np.ndarray | None:
-        mean = getattr(self.prior, "mean", None)
-        if isinstance(mean, np.ndarray):
+    def _dirichlet(self) -> tuple[np.ndarray, sparse.csr_array | None]:
+        return self._boundary.at()
+
+    @cached_property
+    def _guess(self) -> tuple[np.ndarray, sparse.csr_array | None] | None:
+        if self._initial_guess is None:
+            return None
+        return state_values(self._initial_guess, self._state, self._parameters)
+
+    @cached_property
+    def _at_centre(self) -> np.ndarray | None:
+        centre = getattr(self.prior, "centre", None)
+        centre = getattr(self.prior, "mean", None) if centre is None else centre
+        if isinstance(centre, np.ndarray):
             with contextlib.suppress(SolveError):
-                return self._solve(mean, None, SolverSettings())[0]
+                return self._solve(self._given(centre.copy()), None, SolverSettings())[0]
         return None
 
-    def _solve(
-        self, m: np.ndarray, guess: np.ndarray | None, settings: SolverSettings
-    ) -> tuple[np.ndarray, Factor | None]:
-        """Return the unknowns, and for a linear problem the factor, which serves at every state."""
-        equations = self._equations
-        guess = self._first_guess(m) if guess is None else guess
-        factor = equations.factor(guess, m) if equations.is_linear else None
-        x = newton(
-            partial(equations.residual, m=m),
-            lambda x: factor or equations.factor(x, m),
-            guess,
-            settings,
-        )
-        return x, factor
+    @cached_property
+    def _fixed_tangent(self) -> Tangent | None:
+        """The one factorization of a problem whose parameter is only in its sources or boundary."""
+        if not self._equations.has_fixed_matrix:
+            return None
+        given = self._given(np.zeros(self._parameters.size))
+        return self._equations.tangent(np.zeros(len(self._equations.free)), given)
 
-    def _first_guess(self, m: np.ndarray) -> np.ndarray:
+    def _given(self, m: np.ndarray) -> Given:
+        return Given(m, affine_value(self._dirichlet, m))
+
+    def _solve(
+        self, given: Given, guess: np.ndarray | None, settings: SolverSettings
+    ) -> tuple[np.ndarray, Tangent]:
+        guess = self._first_guess(given) if guess is None else guess
+        return self._equations.solve(guess, given, settings, self._fixed_tangent)
+
+    def _first_guess(self, given: Given) -> np.ndarray:
         equations = self._equations
-        if self._initial_guess is not None:
-            return as_function(self.state_space, self._initial_guess).x.array[equations.free]
+        if self._guess is not None:
+            return affine_value(self._guess, given.m)[equations.free]
         if not equations.is_linear:
             with contextlib.suppress(SolveError):
-                if np.isfinite(equations.residual(x := equations.lift(m), m)).all():
+                if np.isfinite(equations.residual(x := equations.lift(given), given)).all():
                     return x
         return np.zeros(len(equations.free))
+
+    def _physics(self) -> dict[str, list[Any]]:
+        return super()._physics() | {"initial guess": list(self._guess or ())}

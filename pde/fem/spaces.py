@@ -1,4 +1,4 @@
-"""Plain arrays and boundary values from FEniCSx's function spaces."""
+"""Plain arrays from FEniCSx's function spaces."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,11 @@ import dolfinx
 import numpy as np
 from dolfinx import fem
 
-from dinokit.data import InputError
+from dinokit.data import InputError, Mesh
 
-Field = Callable[[np.ndarray], np.ndarray]
+type OfPoints = Callable[[np.ndarray], np.ndarray]
 """A function of points (3, n), as FEniCSx interpolates them."""
+_SHAPES = {"interval": "line", "quadrilateral": "quad", "tetrahedron": "tetra"}
 
 
 def size_of(space: fem.FunctionSpace) -> int:
@@ -29,44 +30,41 @@ def size_of(space: fem.FunctionSpace) -> int:
     return int(space.dofmap.index_map.size_local * space.dofmap.index_map_bs)
 
 
-def dof_coordinates(space: fem.FunctionSpace) -> np.ndarray | None:
-    """Return the node of each degree of freedom, or None for an element that has no nodes."""
-    coordinates = np.empty((size_of(space), space.mesh.geometry.dim))
-    if space.ufl_element().is_mixed:
-        for number in range(space.num_sub_spaces):
-            part, dofs = collapse(space.sub(number))
-            if (nodes := dof_coordinates(part)) is None:
-                return None
-            coordinates[dofs] = nodes
-    elif space.element.interpolation_ident:
-        nodes = space.tabulate_dof_coordinates()[:, : coordinates.shape[1]]
-        coordinates[:] = np.repeat(nodes, space.dofmap.index_map_bs, axis=0)
-    else:
-        return None
-    return coordinates
-
-
 def collapse(space: fem.FunctionSpace) -> tuple[fem.FunctionSpace, np.ndarray]:
     """Return a subspace as a space of its own, and where its degrees of freedom came from."""
     part, dofs = space.collapse()
     return part, np.ravel(dofs)
 
 
-def mesh_arrays(mesh: dolfinx.mesh.Mesh) -> tuple[np.ndarray, np.ndarray]:
+def plain_mesh(mesh: dolfinx.mesh.Mesh) -> Mesh:
     """Return the points of a mesh and the vertices of each cell."""
     vertices = dolfinx.cpp.mesh.cell_num_vertices(mesh.topology.cell_type)
-    cells = mesh.geometry.dofmaps[0][:, :vertices]
-    return mesh.geometry.x[:, : mesh.geometry.dim].copy(), cells.copy()
+    cells, name = mesh.geometry.dofmaps[0][:, :vertices], mesh.topology.cell_name()
+    return Mesh(
+        mesh.geometry.x[:, : mesh.geometry.dim].copy(), cells.copy(), _SHAPES.get(name, name)
+    )
 
 
 def as_function(space: fem.FunctionSpace, value: Any) -> fem.Function:
-    """Make a function from a number, one per component, nodal values, a `Field` or a function."""
-    function = fem.Function(space)
+    """Make a function from any value that `assign` takes."""
+    assign(function := fem.Function(space), value)
+    return function
+
+
+def assign(function: fem.Function, value: Any, cells: np.ndarray | None = None) -> None:
+    """Set a function to a number, one per component, nodal values, `OfPoints` or a function.
+
+    A function of points is evaluated in `cells` alone, if they are given.
+    """
+    space, size = function.function_space, function.x.array.size
     value = value.value if isinstance(value, fem.Constant) else value
-    if callable(value):
+    if isinstance(value, fem.Function):
         function.interpolate(value)
-        return function
-    array, size = np.asarray(value, dtype=np.float64), function.x.array.size
+        return
+    if callable(value):
+        function.interpolate(lambda x: _at_points(value(x), space.value_size, x.shape[1]), cells)
+        return
+    array = np.asarray(value, dtype=np.float64)
     is_nodal = space.ufl_element().is_mixed or space.element.interpolation_ident
     components = space.dofmap.index_map_bs if is_nodal else space.value_size
     if array.size not in (1, components, size):
@@ -77,29 +75,18 @@ def as_function(space: fem.FunctionSpace, value: Any) -> fem.Function:
     if is_nodal or array.size == size:
         function.x.array[:] = np.resize(array, size)
     else:  # The degrees of freedom are moments, as in a Raviart-Thomas space.
-        function.interpolate(lambda x: np.resize(array, (components, 1)).repeat(x.shape[1], axis=1))
-    return function
+        assign(function, lambda _: array.reshape(-1, 1), cells)
 
 
-def boundary_values(
-    space: fem.FunctionSpace, value: Any, where: Field | np.ndarray
-) -> fem.DirichletBC:
-    """Fix a space, or a part `space.sub(i)` of one, on a piece of the boundary.
-
-    `value` is a number, one per component, or a function of points. `where` is a function that
-    marks points, or facets such as `facet_tags.find(3)`.
-    """
-    mesh = space.mesh
-    dimension = mesh.topology.dim - 1
-    mesh.topology.create_connectivity(dimension, dimension + 1)
-    facets = (
-        dolfinx.mesh.locate_entities_boundary(mesh, dimension, where) if callable(where) else where
-    )
-    if len(facets) == 0:
-        raise InputError("A boundary condition marks no facet. Check its `where` or its tag.")
-    if not space.component():
-        dofs = fem.locate_dofs_topological(space, dimension, facets)
-        return fem.dirichletbc(as_function(space, value), dofs)
-    part, _ = collapse(space)
-    pairs = fem.locate_dofs_topological((space, part), dimension, facets)
-    return fem.dirichletbc(as_function(part, value), pairs, space)
+def _at_points(values: Any, components: int, count: int) -> np.ndarray:
+    """Spread what a function of points returns, which may be a number for some components."""
+    try:
+        rows = np.broadcast_arrays(*values) if isinstance(values, tuple | list) else values
+        array = np.asarray(rows, dtype=np.float64)
+        array = array[:, None] if array.shape == (components,) else array
+        return np.broadcast_to(array, (components, count)).copy()
+    except ValueError:
+        raise InputError(
+            f"A function of points x (3, n) must return the shape ({components}, n), with a row "
+            "for each component."
+        ) from None

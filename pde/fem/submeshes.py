@@ -49,3 +49,9 @@ def entity_maps(form: ufl.Form) -> list[Any]:
                 "mesh out with `dolfinx.mesh.create_submesh`, or interpolate the function first."
             )
     return maps
+
+
+def are_related(one: Any, other: Any) -> bool:
+    """Whether two meshes are the same, or one is a submesh of the other."""
+    pairs = (one, other), (other, one)
+    return one is other or any(parent_entities(*pair) is not None for pair in pairs)

@@ -1,6 +1,7 @@
 """Taking up a dataset that an earlier job began, if it is the same dataset."""
 
 import contextlib
+import json
 import logging
 import time
 from pathlib import Path
@@ -37,11 +38,18 @@ def require_same_setup(folder: Path, stored: Header, wanted: Header) -> None:
         raise DatasetError(f"{folder} holds a dataset with {cause}. {_REMEDY}")
     if not _is_same_prior(stored.description.prior, wanted.description.prior):
         raise DatasetError(f"{folder} holds a dataset with another prior. {_REMEDY}")
-    if stored.physics is not None and stored.physics != wanted.physics:
+    if stored.physics is not None and (edited := _edited(stored.physics, wanted.physics)):
         raise DatasetError(
-            f"{folder} holds a dataset of another problem: its equations, coefficients, boundary "
-            f"conditions or outputs have changed. {_REMEDY}"
+            f"{folder} holds a dataset of another problem, which differs in its {edited}. {_REMEDY}"
         )
+
+
+def _edited(stored: Any, wanted: Any) -> str:
+    """Name what differs between two fingerprints, of which one has been through JSON."""
+    wanted = json.loads(json.dumps(wanted))
+    if not (isinstance(stored, dict) and isinstance(wanted, dict)):
+        return "" if stored == wanted else "fingerprint"
+    return " and ".join(key for key in stored | wanted if stored.get(key) != wanted.get(key))
 
 
 def _is_same_prior(stored: Prior | None, wanted: Prior | None) -> bool:

@@ -13,7 +13,7 @@ from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 from dinokit.data import Description
 from dinokit.data.store.paraview import write_parts
 from dinokit.operators import load_operator, novelty, predict, train
-from dinokit.pde.fem.spaces import dof_coordinates, mesh_arrays
+from dinokit.pde.fem.spaces import plain_mesh
 from toy import Toy
 
 
@@ -97,10 +97,10 @@ def test_vtk_integrates_a_written_field(tmp_path, cell, degree):
     kind, is_flat = getattr(mesh.CellType, cell), cell in ("triangle", "quadrilateral")
     create = mesh.create_unit_square if is_flat else mesh.create_unit_cube
     domain = create(MPI.COMM_SELF, *[2] * (2 if is_flat else 3), kind)
-    nodes = dof_coordinates(fem.functionspace(domain, ("P" if degree else "DG", degree, (2,))))
-    points, cells = mesh_arrays(domain)
+    space, plain = fem.functionspace(domain, ("P" if degree else "DG", degree)), plain_mesh(domain)
+    nodes = space.tabulate_dof_coordinates()[:, : domain.geometry.dim].repeat(2, axis=0)
     values = (nodes[:, 0] + 2 * nodes[:, 1]) * np.resize([1, -2], len(nodes))
-    about = Description(nodes, mesh_points=points, mesh_cells=cells)
+    about = Description(nodes, mesh_points=plain.points, mesh_cells=plain.cells)
     write_parts(tmp_path / "u.vtu", about.parameters, {"u": values})
     integral = vtkIntegrateAttributes()
     integral.SetInputData(read_with_vtk(tmp_path / "u.vtu"))

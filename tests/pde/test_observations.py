@@ -43,7 +43,8 @@ def test_functionals(plane):
 
 
 def test_the_full_state_has_the_l2_norm(plane):
-    _, nodes, mass = FullState().discretize(plane.function_space)
+    (part,) = FullState().discretize(plane.function_space).parts
+    nodes, mass = part.coordinates, part.mass
     q = observe(FullState(), plane)
     assert q == pytest.approx(nodes @ [1, 2])
     assert q @ mass @ q == pytest.approx(8 / 3)

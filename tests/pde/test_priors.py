@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from dinokit.data import InputError
 from dinokit.pde import BiLaplacianPrior
-from dinokit.pde.fem.spaces import mesh_arrays
+from dinokit.pde.fem.spaces import plain_mesh
 
 
 def space(cells):
@@ -43,7 +43,8 @@ def test_variance_and_correlation_length_hold_in_the_interior():
 
 
 def test_a_surface_in_space_has_the_variance_of_the_plane():
-    points, cells = mesh_arrays((flat := space(6)).mesh)
+    plain = plain_mesh((flat := space(6)).mesh)
+    points, cells = plain.points, plain.cells
     domain = ufl.Mesh(basix.ufl.element("P", "triangle", 1, shape=(3,)))
     tilted = points @ [[0.6, 0, 0.8], [0, 1, 0]]
     surface = mesh.create_mesh(MPI.COMM_SELF, cells.astype(np.int64), domain, tilted)

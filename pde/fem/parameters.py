@@ -1,0 +1,189 @@
+"""A problem's parameter: one flat vector outside, and named functions inside its forms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import ufl
+from dolfinx import fem
+from scipy import sparse
+
+from dinokit.data import InputError, JointPrior, Prior, Space
+from dinokit.pde.fem.assembly import MatrixAssembler
+from dinokit.pde.fem.parameter_parts import ParameterPart, Placed, as_part, values_at_nodes
+from dinokit.pde.fem.pieces import is_used_by_component
+from dinokit.pde.fem.submeshes import entity_maps
+from dinokit.pde.linear.interface import Submatrix
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A part, the `function` that holds it in forms, and its `entries` in the flat vector."""
+
+    part: ParameterPart
+    placed: Placed
+    function: fem.Function
+    entries: slice
+
+
+class Parameters:
+    """The named parts of a parameter, one after another. A form gets `symbol` as its m."""
+
+    def __init__(self, parts: Mapping[str, Any], mesh: Any, *, is_named: bool) -> None:
+        if not isinstance(parts, Mapping) or not parts:
+            raise InputError('`parameters` must name one or more parts: {"name": Field(W, prior)}.')
+        for name in parts:
+            if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
+                raise InputError(
+                    f"A part cannot be named {name!r}, since a form reads it as m.name."
+                )
+        declared = [as_part(part) for part in parts.values()]
+        placed = [part.place(mesh) for part in declared]
+        starts = [0, *accumulate(one.size for one in placed)]
+        self.size, self._is_named = starts[-1], is_named
+        self.slots = {
+            name: Slot(part, one, fem.Function(one.space), slice(start, start + one.size))
+            for name, part, one, start in zip(parts, declared, placed, starts, strict=False)
+        }
+        self.functions = {slot.function: name for name, slot in self.slots.items()}
+        self.symbol: Any = _ByName(self) if is_named else next(iter(self.functions))
+        self._loaded: np.ndarray | None = None
+
+    def slot(self, name: str) -> Slot:
+        """Return a part by its name."""
+        if name not in self.slots:
+            known = ", ".join(self.slots)
+            raise InputError(f"The parameter has no part {name!r}. Its parts are: {known}.")
+        return self.slots[name]
+
+    def load(self, m: np.ndarray) -> None:
+        """Give the functions the values of `m`, which must not change afterwards."""
+        if m is not self._loaded:
+            for slot in self.slots.values():
+                values, expansion = m[slot.entries], slot.placed.expansion
+                slot.function.x.array[:] = values if expansion is None else expansion @ values
+            self._loaded = m
+
+    def prior(self) -> Any:
+        """Return the parts' priors as one, or None if none has any."""
+        priors = [self._prior_of(name) for name in self.slots]
+        missing = [name for name, prior in zip(self.slots, priors, strict=True) if prior is None]
+        if len(priors) == 1 or len(missing) == len(priors):
+            return priors[0]
+        if missing:
+            raise InputError(
+                f"The part {missing[0]} has no prior, and others have one. Give it one too, or "
+                "`bounds` if it is a control."
+            )
+        return JointPrior(priors) if all(isinstance(p, Prior) for p in priors) else _Draws(priors)
+
+    def space(self, form: ufl.Form) -> Space:
+        """Describe the parts. An unnamed vector is several if `form` uses it by component."""
+        by_component = not self._is_named and is_used_by_component(form, self.symbol)
+        return Space(
+            [
+                replace(part, entries=slot.entries.start + part.entries)
+                for name, slot in self.slots.items()
+                for part in slot.part.describe(name, slot.placed, by_component=by_component)
+            ]
+        )
+
+    def interpolation(
+        self, name: str, space: fem.FunctionSpace, dofs: np.ndarray
+    ) -> sparse.csr_array:
+        """Return the matrix from m to some `dofs` of the part `name` as a function of `space`.
+
+        A scalar part gives every component its value.
+        """
+        slot, block = self.slot(name), space.dofmap.bs
+        source, expansion = slot.placed.space, slot.placed.expansion
+        if source == space:
+            matrix = sparse.eye_array(len(slot.function.x.array), format="csr")[dofs]
+        elif space.ufl_element().is_mixed or not space.element.interpolation_ident:
+            raise InputError(
+                f"The part {name} gives values to a space without nodes. Make it a Field of that "
+                "very space, or name a Lagrange subspace."
+            )
+        elif source.ufl_element().is_mixed or (size := source.value_size) not in (1, block):
+            raise InputError(f"The part {name} must be a scalar, or have {block} components.")
+        elif source.ufl_element().is_real:
+            matrix = sparse.eye_array(size, format="csr")[dofs % size]
+        else:
+            nodes, of_dof = np.unique(dofs // block, return_inverse=True)
+            matrix = values_at_nodes(source, space, nodes)[of_dof * size + dofs % size]
+        own = sparse.eye_array(slot.placed.size, self.size, k=slot.entries.start, format="csr")
+        return sparse.csr_array(matrix @ (own if expansion is None else expansion @ own))
+
+    def _prior_of(self, name: str) -> Any:
+        slot = self.slots[name]
+        if not isinstance(prior := slot.part.prior, Prior):
+            return prior
+        try:
+            return prior.broadcast(slot.placed.size)
+        except InputError as error:
+            raise InputError(f"The part {name} has {slot.placed.size} values. {error}") from None
+
+
+class ParameterDerivative:
+    """Assembles some `rows` of the derivative of a linear form by the flat parameter."""
+
+    def __init__(self, form: ufl.Form, parameters: Parameters, rows: np.ndarray) -> None:
+        self._rows, self._slots = rows, list(parameters.slots.values())
+        self._cuts: dict[tuple[Slot, bool], Submatrix] = {}
+        self._assemblers = {}
+        for slot in self._slots:
+            derivative = ufl.algorithms.expand_derivatives(ufl.derivative(form, slot.function))
+            if not derivative.empty():
+                self._assemblers[slot] = MatrixAssembler(derivative, entity_maps(derivative))
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether no part of the parameter is in the form."""
+        return not self._assemblers
+
+    def assemble(self, *, transpose: bool) -> sparse.csr_array:
+        """Return the matrix (rows, dM) at the functions' current values, or its transpose."""
+        blocks = [self._block(slot, transpose) for slot in self._slots]
+        if len(blocks) == 1:
+            return blocks[0]
+        return (sparse.vstack if transpose else sparse.hstack)(blocks, format="csr")
+
+    def _block(self, slot: Slot, transpose: bool) -> sparse.csr_array:
+        if (assembler := self._assemblers.get(slot)) is None:
+            shape = len(self._rows), slot.placed.size
+            return sparse.csr_array(shape[::-1] if transpose else shape)
+        if (slot, transpose) not in self._cuts:
+            columns = np.arange(assembler.matrix.shape[1])
+            cut = Submatrix(assembler.matrix, self._rows, columns, transpose=transpose)
+            self._cuts[slot, transpose] = cut
+        block, expansion = self._cuts[slot, transpose](assembler.assemble()), slot.placed.expansion
+        if expansion is None:
+            return block
+        return expansion.T.tocsr() @ block if transpose else block @ expansion
+
+
+class _ByName:
+    """The m of a form, whose attributes are the parts."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+
+    def __getattr__(self, name: str) -> fem.Function:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __getitem__(self, name: str) -> fem.Function:
+        return self._parameters.slot(name).function
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """Independent parts of which some can only be drawn from."""
+
+    priors: list[Any]
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        return np.hstack([prior.sample(rng) for prior in self.priors])
