@@ -66,6 +66,11 @@ class Equations:
         """Whether the tangent is the same for every state and parameter."""
         return self.is_linear and not self._in_tangent & self._parameters.functions.keys()
 
+    @cached_property
+    def prolongation(self) -> sparse.csr_array:
+        """The matrix P with which a state is P x plus its boundary values."""
+        return sparse.csr_array(sparse.eye_array(len(self._u.x.array), format="csc")[:, self.free])
+
     def state(self, x: np.ndarray, given: Given) -> np.ndarray:
         """Return the whole state, with its boundary values."""
         u = given.boundary.copy()
