@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     import typer
 
 _EXTRA_OF = {
-    "operators": ("torch", "arviz_stats"),
+    "operators": ("torch", "arviz_stats", "umbridge", "aiohttp"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "experiments": ("sklearn", "torchvision", "PIL", "tokenizers", "filelock", "pytorch_optimizer"),
-    "pde": ("numba", "llvmlite", "sksparse", "netCDF4"),
+    "pde": ("numba", "llvmlite", "sksparse", "netCDF4", "requests"),
     "cli": (
         *("typer", "rich", "matplotlib", "numpy", "scipy", "h5py", "pydantic", "pydantic_core"),
         *("threadpoolctl", "safetensors", "meshio"),
@@ -23,7 +23,10 @@ _EXTRA_OF = {
 }
 # These hold the extra `cli`, so a user who has nothing yet installs once and not twice.
 _COMMANDS_OF = {
-    "operators": ("run", "train", "evaluate", "predict", "infer", "propagate", "export"),
+    "operators": (
+        *("run", "train", "evaluate", "predict", "infer", "propagate", "export"),
+        *("optimize", "design", "sensitivity", "serve"),
+    ),
     "experiments": ("experiment", "benchmark"),
 }
 _FENICSX = 'fenics-dolfinx=0.11 petsc4py mpich numba "scikit-sparse>=0.5"'
@@ -77,6 +80,7 @@ def application() -> typer.Typer:
         info,
         pipeline,
         prediction,
+        serving,
         training,
     )
 
@@ -96,6 +100,7 @@ def application() -> typer.Typer:
     app.command()(inference.infer)
     app.command()(inference.propagate)
     app.command()(prediction.export)
+    app.command()(serving.serve)
     app.command()(info.info)
     app.command()(experiment.experiment)
     app.command()(benchmark.benchmark)

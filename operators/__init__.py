@@ -1,5 +1,8 @@
 """Neural operators that learn from values and Jacobians. Needs torch, and no FEniCSx."""
 
+from typing import TYPE_CHECKING
+
+from dinokit.data.support.exports import lazy_names
 from dinokit.operators.evaluation import Evaluation, evaluate
 from dinokit.operators.export import export_operator
 from dinokit.operators.held_out import measure_errors
@@ -20,6 +23,9 @@ from dinokit.operators.training.run import TrainingResult, train
 from dinokit.operators.training.settings import TrainingSettings
 from dinokit.operators.training.split import split_dataset
 
+if TYPE_CHECKING:
+    from dinokit.operators.decisions.serving import Server, ServerSettings, serve
+
 __all__ = [
     "ConvergenceError",
     "DivergedError",
@@ -32,6 +38,8 @@ __all__ = [
     "Prediction",
     "PropagationSettings",
     "Samples",
+    "Server",
+    "ServerSettings",
     "TorchModel",
     "TrainingResult",
     "TrainingSettings",
@@ -48,6 +56,12 @@ __all__ = [
     "reduce_samples",
     "refine",
     "save_operator",
+    "serve",
     "split_dataset",
     "train",
 ]
+
+# Nothing else needs the web libraries, which are slow to load.
+__getattr__ = lazy_names(
+    __name__, dict.fromkeys(["Server", "ServerSettings", "serve"], ".decisions.serving")
+)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dinokit.data.model import Model as Model
     from dinokit.data.model import SolveError as SolveError
     from dinokit.pde.adapters.hippylib_model import HippylibModel as HippylibModel
+    from dinokit.pde.adapters.umbridge_model import UMBridgeModel as UMBridgeModel
     from dinokit.pde.checks import check_model as check_model
     from dinokit.pde.fem.boundary import boundary_values as boundary_values
     from dinokit.pde.fem.meshes import read_mesh as read_mesh
@@ -46,6 +47,7 @@ _MODULE_OF = {
     "Sensors": ".fem.observations",
     "SolveError": "dinokit.data.model",
     "SolverSettings": ".fem.solver_settings",
+    "UMBridgeModel": ".adapters.umbridge_model",
     "Zones": ".fem.parameter_parts",
     "boundary_values": ".fem.boundary",
     "check_model": ".checks",

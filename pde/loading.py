@@ -25,6 +25,7 @@ from dinokit.pde.presets import PRESETS
 def load_problem(name: str, /, **settings: Any) -> Any:
     """Build a preset, or the model that `path/to/file.py:function` returns.
 
+    A URL stands for the `UMBridgeModel` there, with the settings `prior`, `name` and `config`.
     `settings` are the function's keyword arguments and the fields of `SolverSettings`. A
     `hippylib.Model` comes back wrapped as a model. The result's `origin` has all resolved settings.
     """
@@ -51,7 +52,8 @@ def build_problem(
     if like is not None and like.get("problem") == label:
         usual = {key: _recorded(field.default) for key, field in kind.model_fields.items()}
         changed = {key: like[key] for key in usual.keys() & like.keys() if like[key] != usual[key]}
-        settings = changed | dict(settings)
+        # A model file may come from anywhere, so it never names code to run.
+        settings = {k: v for k, v in changed.items() if ".py" not in str(v)} | dict(settings)
     if clash := sorted(set(kind.model_fields) & {*reserved, "problem"}):
         raise InputError(f"{label} has an argument {clash[0]!r}, as dinokit has. Rename it.")
     require_known(settings, {*kind.model_fields, *SolverSettings.model_fields, *reserved})
@@ -72,6 +74,10 @@ def _find(name: str) -> tuple[Callable[..., Any], str]:
     """Return the function, and a label for it that does not depend on the working folder."""
     if name in PRESETS:
         return getattr(importlib.import_module(f"dinokit.pde.presets.{PRESETS[name]}"), name), name
+    if name.startswith(("http://", "https://")):
+        from dinokit.pde.adapters.umbridge_model import at_address
+
+        return at_address(name), "umbridge"
     if not names_function(name):
         error = unknown_name("preset", name, PRESETS)
         raise InputError(f"{error} Give a problem of your own as FILE.py:FUNCTION.")

@@ -1,0 +1,1 @@
+"""Decisions with an operator: controls, sensors, sensitivities, and serving it to other tools."""
