@@ -1,4 +1,7 @@
 """The built-in problems. They use the public interface alone, so each is also an example."""
 
-PRESETS = dict.fromkeys(["wells", "line", "convection", "hyperelasticity"], "steady")
+PRESETS = {
+    **dict.fromkeys(["wells", "line", "convection", "hyperelasticity"], "steady"),
+    "zones": "zones",
+}
 """The module of this package that defines each preset, as a function of the same name."""

@@ -4,6 +4,7 @@ import pytest
 from dinokit.data import InputError
 from dinokit.pde import SolveError, load_problem
 from dinokit.pde.presets import PRESETS
+from launch import ROOT
 from reference import CASES, check_against_reference, relative
 
 
@@ -14,9 +15,16 @@ def test_outputs_jacobians_and_variance_match_hippylib(preset, cells):
     assert relative(problem.prior.variance(), variance) < 1e-9
 
 
+def test_zones_gives_the_published_outputs():
+    problem, known = load_problem("zones"), np.load(ROOT / "tests" / "reference" / "zones.npz")
+    assert problem.parameter_coordinates == pytest.approx(known["cell_centres"])
+    for theta, outputs in zip(known["theta"], known["outputs"], strict=True):
+        assert relative(problem.linearize(np.log(theta)).value, outputs) < 1e-9
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_derivatives(preset, check_derivatives):
-    check_derivatives(load_problem(preset, cells=6))
+    check_derivatives(load_problem(preset, cells=8 if preset == "zones" else 6))
 
 
 def test_derivatives_of_the_full_state(check_derivatives):
