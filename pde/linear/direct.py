@@ -1,67 +1,96 @@
-"""The default solver: a fast factorization where it is safe, and pivoted LU where it is not."""
+"""A fast factorization where it is safe, and pivoted LU where it is not."""
 
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from dinokit.pde.linear import elimination, substitution
+from dinokit.pde.linear import elimination, stability, substitution
 from dinokit.pde.linear.fronts import analyse
-from dinokit.pde.linear.interface import COLUMNS_AT_ONCE, Block, Factor, Solver
+from dinokit.pde.linear.interface import COLUMNS_AT_ONCE, Block, Factor, Solver, Submatrix
+from dinokit.pde.linear.ordering import Tree
+from dinokit.pde.linear.sharing import Sharing
 from dinokit.pde.linear.simd import aligned_empty, padded
 
-_PIVOTED_LU = (
-    "-ksp_type preonly -pc_type lu -pc_factor_mat_solver_type mumps -mat_mumps_icntl_14 200"
-)
-_LARGEST_MULTIPLIER = 100.0  # What threshold pivoting allows by default in MUMPS.
+_HARMLESS_GROWTH, _CURABLE_GROWTH = 1e4, 1e9
+_SUSPECT_PIVOT = 1e-8
 
 
 class DirectSolver:
     """Judges each matrix by its values, so that no choice depends on an earlier sample.
 
-    A symmetric matrix gets L D L^T, kept only if the pivots prove it definite. Any other gets
-    L D U, kept only if no multiplier is large. What fails its test goes to MUMPS.
+    A symmetric matrix gets L D L^T and any other L D U, without pivoting. The rounding errors of
+    that grow with |L| |D| |U|. If they have grown a little, each solve is refined once. If they
+    have grown much, the matrix goes to MUMPS.
     """
 
-    def __init__(self, pattern: sparse.csr_array, unknowns: np.ndarray) -> None:
-        self._pattern = pattern
-        self.analysis = analyse(pattern, unknowns)
-        self.order = self.analysis.order
-        self._work = _aligned_rows(2, self.analysis.workspace_size)
-        self._work[:] = 0.0
+    def __init__(self, pattern: sparse.csr_array, unknowns: np.ndarray, tree: Tree) -> None:
+        self._pattern, self.order = pattern, unknowns
+        self.fronts, self._entries = analyse(pattern, unknowns, tree)
+        self.rows_at_once = int((self.fronts.rows_at + self.fronts.stride).max())
+        self._triangles = np.empty((2, len(self._entries.above)))
+        self._work = _aligned_rows(0, (self.fronts.work_at + self.fronts.stride**2).max())
+        self._spare_panels: dict[int, np.ndarray] = {}
 
     def factor(self, values: np.ndarray) -> Factor:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
-        plan = self.analysis
-        entries = np.empty((2, len(plan.upper)))
-        symmetric = elimination.split_triangles(values, plan.upper, plan.mirror, entries)
-        sides = 1 if symmetric else 2
-        panels = _aligned_rows(sides, plan.fronts.panel_at[-1])
-        inverses = np.empty(len(self.order))
-        elimination.factor(plan.fronts, entries[:sides], self._work[:sides], panels, inverses)
-        if np.isfinite(inverses).all() and (
-            (inverses > 0).all() or (inverses < 0).all()
-            if symmetric
-            else elimination.largest_multiplier(plan.fronts, panels) <= _LARGEST_MULTIPLIER
-        ):
-            return FrontalFactor(self, panels, inverses)
-        return self._pivoting.factor(values)
+        values = np.require(values, np.float64, "CW")
+        sizes, group = np.empty(len(self.order)), np.empty(len(self.order), dtype=np.intp)
+        symmetric = stability.split(self._entries, values, self._triangles, sizes, group)
+        frontal = self._eliminate(sides=1 if symmetric else 2)
+        inverses, terms = frontal.inverses, sizes
+        if not (symmetric and ((inverses > 0).all() or (inverses < 0).all())):
+            terms, work = np.zeros_like(sizes), aligned_empty(self.rows_at_once)
+            stability.sum_magnitudes(self.fronts, frontal.panels, inverses, terms, work)
+        with np.errstate(all="ignore"):
+            growth, cancellation = (terms / sizes).max(), abs(inverses) * terms
+        factor: Factor = frontal
+        if not (growth <= _CURABLE_GROWTH and np.isfinite(cancellation).all()):
+            factor = RefinedFactor(self._pivoting.factor(values), self._cut(values))
+        elif growth > _HARMLESS_GROWTH:
+            factor = RefinedFactor(frontal, self._cut(values))
+        weakest = int(cancellation.argmax())
+        if not cancellation[weakest] < 1 / _SUSPECT_PIVOT:
+            stability.require_regular(self._cut(values), factor, self.fronts.order[weakest])
+        return factor
+
+    def _eliminate(self, *, sides: int) -> FrontalFactor:
+        if len(self._work) < sides:
+            self._work = _aligned_rows(sides, self._work.shape[1])
+            self._work[:] = 0.0
+        # New memory costs a page fault for every few rows, so a factor's is used again.
+        if (panels := self._spare_panels.pop(sides, None)) is None:
+            panels = _aligned_rows(sides, self.fronts.panel_at[-1])
+        factor = FrontalFactor(self, panels, np.empty(len(self.order)))
+        weakref.finalize(factor, self._spare_panels.__setitem__, sides, panels)
+        work = self._work[:sides]
+        elimination.factor(
+            self.fronts, self._entries, self._triangles, work, panels, factor.inverses
+        )
+        return factor
 
     @cached_property
     def block_workspace(self) -> tuple[np.ndarray, np.ndarray]:
-        """Room for a block of solutions and for its rows in one front."""
-        rows = len(self.order), int(self.analysis.fronts.stride.max())
+        """Room for a block of solutions, and for its rows in a front and in all its ancestors."""
+        rows = len(self.order), self.rows_at_once
         return aligned_empty(rows[0] * COLUMNS_AT_ONCE), aligned_empty(rows[1] * COLUMNS_AT_ONCE)
 
     @cached_property
+    def _cut(self) -> Submatrix:
+        return Submatrix(self._pattern, self.order, self.order, transpose=False)
+
+    @cached_property
     def _pivoting(self) -> Solver:
-        from dinokit.pde.linear.petsc import PetscSolver
+        from dinokit.pde.linear.petsc import PIVOTED_LU, PetscSolver
 
-        return PetscSolver(self._pattern, self.order, _PIVOTED_LU)
+        # Scaled by the matching of the largest product, whatever the units.
+        options = f"{PIVOTED_LU} -mat_mumps_icntl_6 5 -mat_mumps_icntl_8 -2"
+        return PetscSolver(self._pattern, self.order, options, Sharing(len(self.order)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FrontalFactor(Factor):
     """The panels and inverse pivots of `elimination.factor`."""
 
@@ -71,32 +100,66 @@ class FrontalFactor(Factor):
 
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
         """Return A^-1 b, or A^-T b, for a vector."""
-        x = np.array(b, dtype=np.float64)
-        substitution.solve_vector(self.solver.analysis.fronts, *self._triangles(transpose), x)
+        self._require_rows(len(b))
+        b, x = np.require(b, np.float64, "CW"), np.empty(len(b))
+        work = aligned_empty(self.solver.rows_at_once + len(b))
+        work[: -len(b)] = 0.0
+        lower, upper = self._triangles(transpose)
+        substitution.solve_vector(self.solver.fronts, lower, self.inverses, upper, b, x, work)
         return x
 
-    def _solve_and_apply(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
+    def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
         size, count = b.shape
-        width = padded(count)
+        self._require_rows(size, left.shape[1])
+        width, fronts = padded(count), self.solver.fronts
         flat, work = self.solver.block_workspace
         x = flat[: size * width].reshape(size, width)
+        touched = np.full(size, isinstance(b, np.ndarray))
         if isinstance(b, np.ndarray):
             x[:, :count], x[:, count:] = b, 0.0
-            touched = np.ones(size, dtype=bool)
         else:
-            entries = b.tocoo()
-            x[:] = 0.0
-            x[entries.row, entries.col] = entries.data
-            touched = np.diff(b.indptr) > 0
-        fronts = self.solver.analysis.fronts
-        substitution.solve_block(fronts, *self._triangles(transpose), flat, width, touched, work)
-        product = np.empty(left.shape[0] * width)
-        substitution.sparse_product(left.indptr, left.indices, left.data, flat, width, product)
-        return product.reshape(left.shape[0], width)[:, :count]
+            loads = b.tocoo()
+            touched[loads.row], x[loads.row] = True, 0.0
+            np.add.at(x, (loads.row, loads.col), loads.data)
+        (lower, upper), left = self._triangles(transpose), left.tocsc()
+        reached, needed = np.zeros((2, len(fronts.parent)), dtype=bool)
+        substitution.forward_block(fronts, lower, self.inverses, x, touched, reached, work)
+        places = (np.require(one, np.int32, "CW") for one in (left.indptr, left.indices))
+        arrays = *places, np.require(left.data, np.float64, "CW")
+        out = _aligned_rows(left.shape[0], width)
+        out[:] = 0.0
+        substitution.backward_block(fronts, upper, x, reached, arrays, out, needed, work)
+        return out[:, :count]
 
-    def _triangles(self, transpose: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        lower, upper = (0, -1) if transpose else (-1, 0)
-        return self.panels[lower], self.inverses, self.panels[upper]
+    def _triangles(self, transpose: bool) -> tuple[np.ndarray, np.ndarray]:
+        return (self.panels[0], self.panels[-1]) if transpose else (self.panels[-1], self.panels[0])
+
+    def _require_rows(self, *counts: int) -> None:
+        """The compiled code checks no index."""
+        if set(counts) != {len(self.inverses)}:
+            raise ValueError(f"The sizes {counts} do not fit {len(self.inverses)} unknowns.")
+
+
+@dataclass(frozen=True, eq=False)
+class RefinedFactor(Factor):
+    """A factor of `matrix` whose solves get one step of iterative refinement."""
+
+    rough: Factor
+    matrix: sparse.csr_array
+
+    def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
+        """Return A^-1 b, or A^-T b, for a vector."""
+        x = self.rough.solve(b, transpose=transpose)
+        return x + self.rough.solve(self._residual(b, x, transpose), transpose=transpose)
+
+    def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
+        everything = sparse.eye_array(b.shape[0], format="csc")
+        x = np.ascontiguousarray(self.rough.solve_and_apply(everything, b, transpose=transpose))
+        rest = self._residual(b if isinstance(b, np.ndarray) else b.toarray(), x, transpose)
+        return left @ x + self.rough.solve_and_apply(left, rest, transpose=transpose)
+
+    def _residual(self, b: np.ndarray, x: np.ndarray, transpose: bool) -> np.ndarray:
+        return b - (self.matrix.T if transpose else self.matrix) @ x
 
 
 def _aligned_rows(rows: int, size: int) -> np.ndarray:

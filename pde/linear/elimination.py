@@ -1,136 +1,134 @@
 """The numeric half of the multifrontal method: A = L D U without pivoting.
 
-`panels[0]` holds the rows of U and `panels[-1]` those of L^T, both with unit diagonals. For a
-symmetric matrix the two are one array, and the work is halved. Entries left of a panel's diagonal
-are scratch. Indices are unsigned in the innermost loops, which spares numba's wraparound test.
+`panels[0]` holds the rows of U and `panels[-1]` those of L^T. For a symmetric matrix the two are
+one array, and the work is halved. A row starts at the vector that holds its diagonal, and is zero
+up to and on it. In a front, the entries left of the diagonal are scratch.
 """
 
 import numpy as np
-from numba import uintp
 
-from dinokit.pde.linear.fronts import Fronts
-from dinokit.pde.linear.simd import LANES, copy, entry_point, kernel, store, subtract_product, zeros
+from dinokit.pde.linear import simd
+from dinokit.pde.linear.fronts import Entries, Fronts
+from dinokit.pde.linear.products import subtract_product
+from dinokit.pde.linear.simd import HAS_AVX512, LANES, Pointer, at, entry_point, kernel
 
-_PIVOTS_PER_PASS = 64  # Their rows stay in cache while the rest of a large front goes by.
-_ROUNDING = 1e-14
-
-
-@entry_point
-def split_triangles(
-    values: np.ndarray, upper: np.ndarray, mirror: np.ndarray, entries: np.ndarray
-) -> bool:
-    """Fill `entries` for `factor`, and return whether the matrix is symmetric up to rounding."""
-    symmetric = True
-    for e in range(len(upper)):
-        above, below = values[upper[e]], values[mirror[e, 0]]
-        entries[0, e], entries[1, e] = above, below
-        scale = abs(values[mirror[e, 1]] * values[mirror[e, 2]]) + above * above
-        symmetric &= (above - below) ** 2 <= _ROUNDING**2 * scale
-    return symmetric
+# So many rows and columns of the pivots stay in cache while the rest of a large front goes by.
+_PIVOTS_PER_PASS, _COLUMNS_PER_PASS = 128, 480
+_ROWS_PASSED_AT_ONCE = 32
 
 
 @entry_point
 def factor(
-    fronts: Fronts, entries: np.ndarray, work: np.ndarray, panels: np.ndarray, inverses: np.ndarray
-) -> None:
-    """Fill `panels` and `inverses` (of D) from the upper triangles of A and A^T in `entries`.
-
-    `entries`, `work` and `panels` have one row for a symmetric matrix and otherwise two. `work`
-    is zero before and after.
-    """
-    for s in range(len(fronts.parent)):
-        pivots = fronts.first[s + 1] - fronts.first[s]
-        size = pivots + fronts.border_at[s + 1] - fronts.border_at[s]
-        for side in range(len(work)):
-            front, values = work[side, fronts.work_at[s] :], entries[side]
-            for e in range(uintp(fronts.entry_at[s]), uintp(fronts.entry_at[s + 1])):
-                front[uintp(fronts.entry_place[e])] += values[e]
-        for start in range(0, pivots, _PIVOTS_PER_PASS):
-            stop = min(start + _PIVOTS_PER_PASS, pivots)
-            _eliminate(fronts, s, start, stop, size, work, panels, inverses)
-        for side in range(len(work)):
-            _pass_to_parent(fronts, s, pivots, size, work[side])
-
-
-@kernel
-def _eliminate(
     fronts: Fronts,
-    s: int,
-    start: int,
-    stop: int,
-    size: int,
+    entries: Entries,
+    triangles: np.ndarray,
     work: np.ndarray,
     panels: np.ndarray,
     inverses: np.ndarray,
 ) -> None:
-    """Eliminate the pivots `start:stop` of front `s`, going down its rows four at a time."""
-    at, panel, stride = fronts.work_at[s], fronts.panel_at[s], fronts.stride[s]
-    for top in range(start, size, 4):
-        bottom, left = min(top + 4, size), top - top % LANES
-        done = min(top, stop)
-        _update(work, panels, at, panel, stride, left, top, bottom, start, done)
-        for p in range(done, min(bottom, stop)):
-            inverse = 1.0 / work[0, at + p * stride + p]
-            inverses[fronts.first[s] + p] = inverse
-            row = p * stride + left
-            for side in range(len(work)):
-                copy(panels[side], panel + row, work[side], at + row, stride - left, inverse)
-            _update(work, panels, at, panel, stride, left, p + 1, bottom, p, p + 1)
+    """Fill `panels` and `inverses` (of D) from the upper `triangles` of A and A^T.
+
+    `work` and `panels` have one row for a symmetric matrix and otherwise two. `work` is zero
+    before and after.
+    """
+    sides, indptr, in_front = len(work), at(entries.indptr, 0), at(entries.in_front, 0)
+    for s in range(len(fronts.parent)):
+        first, stride, parent = fronts.first[s], fronts.stride[s], fronts.parent[s]
+        pivots = fronts.first[s + 1] - first
+        size = pivots + fronts.border_at[s + 1] - fronts.border_at[s]
+        front = at(work[0], fronts.work_at[s]), at(work[-1], fronts.work_at[s])
+        panel = at(panels[0], fronts.panel_at[s]), at(panels[-1], fronts.panel_at[s])
+        for side in range(sides):
+            values = at(triangles[side], 0)
+            for p in range(pivots):
+                row = at(front[side], p * stride)
+                for e in range(indptr[first + p], indptr[first + p + 1]):
+                    row[in_front[e]] += values[e]
+        for start in range(0, pivots, _PIVOTS_PER_PASS):
+            stop = min(start + _PIVOTS_PER_PASS, pivots)
+            _eliminate(front, panel, sides, stride, start, stop, at(inverses, first))
+            for side in range(sides):
+                _update(front[side], panel[1 - side], stride, size, start, stop)
+        for side in range(sides):
+            places = at(fronts.in_parent, fronts.border_at[s])
+            target = at(work[side], fronts.work_at[parent])
+            schur = at(front[side], pivots * stride + pivots)
+            _add_to_parent(target, fronts.stride[parent], schur, stride, places, size - pivots)
+            for top in range(0, size, LANES):
+                for j in range(top, stride, LANES):
+                    for i in range(LANES):
+                        simd.store(front[side], (top + i) * stride + j, simd.splat(0.0))
 
 
 @kernel
-def _update(
-    work: np.ndarray,
-    panels: np.ndarray,
-    at: int,
-    panel: int,
+def _eliminate(
+    front: tuple[Pointer, Pointer],
+    panel: tuple[Pointer, Pointer],
+    sides: int,
     stride: int,
-    left: int,
-    top: int,
-    bottom: int,
     start: int,
     stop: int,
+    inverses: Pointer,
 ) -> None:
-    """Apply the pivots `start:stop` to the rows `top:bottom` of a front, from column `left` on."""
-    for side in range(len(work)):
-        subtract_product(
-            work[side],
-            at + top * stride + left,
-            panels[len(work) - 1 - side],
-            panel + start * stride + top,
-            (1, stride),
-            work[side],
-            at + start * stride + left,
-            stride,
-            (bottom - top, stride - left, stop - start),
-        )
+    """Turn the rows `start:stop` of a front into rows of its panels, four at a time."""
+    for top in range(start, stop, 4):
+        left = top - top % LANES
+        width = stride - left
+        for side in range(sides if top > start else 0):
+            rows, done = (
+                at(front[side], top * stride + left),
+                at(front[side], start * stride + left),
+            )
+            multipliers = at(panel[1 - side], start * stride + top)
+            subtract_product(rows, multipliers, (1, stride), done, stride, (4, width, top - start))
+        for p in range(top, min(top + 4, stop)):
+            inverses[p] = inverse = 1.0 / front[0][p * stride + p]
+            for side in range(sides):
+                row = at(panel[side], p * stride + left)
+                simd.copy(row, at(front[side], p * stride + left), width, inverse)
+                simd.store(row, 0, simd.after_lane(simd.load(row, 0), p - left))
+            for side in range(sides):
+                pivot_row = at(front[side], p * stride + left)
+                for i in range(p + 1, top + 4):
+                    row = at(front[side], i * stride + left)
+                    simd.subtract(row, pivot_row, width, panel[1 - side][p * stride + i])
 
 
 @kernel
-def _pass_to_parent(fronts: Fronts, s: int, pivots: int, size: int, work: np.ndarray) -> None:
-    """Add the Schur complement of front `s` to its parent, and clear the front."""
-    at, stride, parent = fronts.work_at[s], fronts.stride[s], fronts.parent[s]
-    places = fronts.in_parent[fronts.border_at[s] :]
-    for i in range(size - pivots):
-        source = uintp(at + (pivots + i) * stride + pivots)
-        target = uintp(fronts.work_at[parent] + places[i] * fronts.stride[parent])
-        for j in range(uintp(i), uintp(size - pivots)):
-            work[target + places[j]] += work[source + j]
-    for i in range(size):
-        for j in range(i - i % LANES, stride, LANES):
-            store(work, at + i * stride + j, zeros())
+def _update(front: Pointer, panel: Pointer, stride: int, size: int, start: int, stop: int) -> None:
+    """Apply the pivots `start:stop` to the rows that `_eliminate` has not reached."""
+    below, size = (stop + 3) // 4 * 4, (size + 3) // 4 * 4
+    for begin in range(below - below % LANES, stride, _COLUMNS_PER_PASS):
+        end, top = min(begin + _COLUMNS_PER_PASS, stride), below
+        while top < min(size, end):
+            diagonal = top - top % LANES
+            left, bottom = max(begin, diagonal), min(diagonal + LANES, size)
+            rows, done = at(front, top * stride + left), at(front, start * stride + left)
+            shape = bottom - top, end - left, stop - start
+            subtract_product(
+                rows, at(panel, start * stride + top), (1, stride), done, stride, shape
+            )
+            top = bottom
 
 
-@entry_point
-def largest_multiplier(fronts: Fronts, panels: np.ndarray) -> float:
-    """Return the largest size of an entry of L or U, which pivoting would have kept small."""
-    largest = 0.0
-    for side in range(len(panels)):
-        for s in range(len(fronts.parent)):
-            stride = fronts.stride[s]
-            for p in range(fronts.first[s + 1] - fronts.first[s]):
-                row = panels[side, fronts.panel_at[s] + p * stride :]
-                for j in range(uintp(p + 1), uintp(stride)):
-                    if abs(row[j]) > largest:
-                        largest = abs(row[j])
-    return largest
+@kernel
+def _add_to_parent(
+    parent: Pointer, parent_stride: int, schur: Pointer, stride: int, places: Pointer, size: int
+) -> None:
+    """Add the upper triangle of a Schur complement to the rows and columns `places`."""
+    if not HAS_AVX512:
+        for i in range(size):
+            row = at(parent, places[i] * parent_stride)
+            for j in range(i, size):
+                row[places[j]] += schur[i * stride + j]
+        return
+    for top in range(0, size, _ROWS_PASSED_AT_ONCE):
+        j = top
+        while j < size:
+            source, vector, lanes = at(schur, j), places[j] // LANES, 0
+            while j < size and places[j] // LANES == vector:
+                lanes |= 1 << places[j] % LANES
+                j += 1
+            target = at(parent, vector * LANES)
+            for i in range(top, min(top + _ROWS_PASSED_AT_ONCE, j)):
+                simd.add_spread(target, places[i] * parent_stride, at(source, i * stride), lanes)

@@ -1,15 +1,13 @@
 """The symbolic half of the multifrontal method: everything that depends on the pattern alone."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sksparse.cholmod import CholeskyFactor, symbfact
 
-from dinokit.data import InputError
 from dinokit.pde.linear.interface import numbered
-from dinokit.pde.linear.simd import padded
+from dinokit.pde.linear.ordering import Tree
+from dinokit.pde.linear.simd import entry_point, padded
 
 # Merging a child into its parent stores some zeros and saves passing on a Schur complement.
 _ZEROS_ALLOWED = 64
@@ -25,6 +23,8 @@ class Fronts(NamedTuple):
     with rows `stride[s]` apart. Its eliminated rows stay, as a panel that starts at `panel_at[s]`.
     """
 
+    order: np.ndarray
+    """The caller's number for each unknown."""
     first: np.ndarray
     border: np.ndarray
     border_at: np.ndarray
@@ -34,87 +34,85 @@ class Fronts(NamedTuple):
     stride: np.ndarray
     work_at: np.ndarray
     panel_at: np.ndarray
-    entry_at: np.ndarray
-    """Front `s` receives the matrix entries `entry_at[s]:entry_at[s + 1]` of `Analysis.upper`."""
-    entry_place: np.ndarray
-    """Where each of those entries goes in its front."""
+    rows_at: np.ndarray
+    """Where a front's rows start in the workspace of a solve."""
 
 
-class Analysis(NamedTuple):
-    """A plan for factoring every matrix with one pattern."""
+class Entries(NamedTuple):
+    """The upper triangle of the reordered matrix, row by row. Each row starts on the diagonal."""
 
-    order: np.ndarray
-    """The row of the given matrix that each unknown stands for."""
-    fronts: Fronts
-    upper: np.ndarray
-    """Positions in the matrix's `data` of the reordered upper triangle."""
-    mirror: np.ndarray
-    """For each of these, the positions of its mirror image and of its two diagonal entries."""
-    workspace_size: int
+    indptr: np.ndarray
+    columns: np.ndarray
+    above: np.ndarray
+    """The position of each entry in the matrix's `data`, or -1 if it has none."""
+    below: np.ndarray
+    """The same for its mirror image."""
+    in_front: np.ndarray
+    """Its column in its row's front."""
 
 
-def analyse(pattern: sparse.csr_array, unknowns: np.ndarray) -> Analysis:
-    """Plan the factorization of `pattern[unknowns][:, unknowns]`, a symmetric pattern."""
-    positions = numbered(pattern)
-    ordering = CholeskyFactor(_graph(positions, unknowns), order="metis")
-    _require_memory(int(ordering.colcount.sum(dtype=np.int64)))
-    order = unknowns[ordering.perm]
-    _, _, column_parent, _, factor = symbfact(_graph(positions, order), return_factor=True)
-    factor = sparse.csr_array(factor)
-    factor.sort_indices()
-    size = len(order)
+def analyse(pattern: sparse.csr_array, unknowns: np.ndarray, tree: Tree) -> tuple[Fronts, Entries]:
+    """Plan the factorization of `pattern[unknowns][:, unknowns]`."""
+    rows = unknowns[tree.order]
+    positions = numbered(pattern)[rows][:, rows]
+    diagonal = sparse.eye_array(len(rows), dtype=np.int64)
+    upper = sparse.triu(positions + positions.T * 2**31 + diagonal * 2**62, format="csr")
+    upper.sort_indices()
+    indptr, columns = upper.indptr.astype(np.intp), upper.indices.astype(np.int32)
+    above, below = (((upper.data >> shift) % 2**31 - 1).astype(np.int32) for shift in (0, 31))
+    entries = Entries(indptr, columns, above, below, np.empty_like(columns))
 
-    first = _cut_into_fronts(column_parent, np.diff(factor.indptr))
+    first = _cut_into_fronts(tree.parent, tree.counts)
     last, pivots = first[1:] - 1, np.diff(first)
     front_of = np.repeat(np.arange(len(last)), pivots)
-    factor = factor[last]  # A front's border is the pattern of its last row, less the diagonal.
-    border = np.delete(factor.indices, factor.indptr[:-1]).astype(np.intp)
-    border_at = factor.indptr - np.arange(len(first))
-    border_sizes = np.diff(border_at)
-    parent = np.where(column_parent[last] < 0, -1, front_of[column_parent[last]])
-    stride = padded(pivots + border_sizes)
-    keys = np.repeat(np.arange(len(last)), border_sizes) * size + border
-
-    def position(front: np.ndarray, unknown: np.ndarray) -> np.ndarray:
-        on_border = np.searchsorted(keys, front * size + unknown) - border_at[front] + pivots[front]
-        return np.where(unknown <= last[front], unknown - first[front], on_border)
-
-    reordered = positions[order][:, order]
-    upper, lower = (sparse.triu(matrix, format="csr") for matrix in (reordered, reordered.T))
-    rows = np.repeat(np.arange(size), np.diff(upper.indptr))
-    owner = front_of[rows]
-    sizes = (pivots + border_sizes) * stride
-    work_at = _workspace_offsets(parent, sizes)
+    parent = np.append(front_of, -1)[tree.parent[last]]
+    border_at = np.concatenate([[0], np.cumsum(tree.counts[last] - 1)])
+    stride = padded(pivots + np.diff(border_at))
     fronts = Fronts(
+        order=tree.order.astype(np.int32),
         first=first,
-        border=border.astype(np.uint32),
+        border=np.empty(border_at[-1], dtype=np.int32),
         border_at=border_at,
-        in_parent=position(np.repeat(parent, border_sizes), border).astype(np.uint32),
+        in_parent=np.empty(border_at[-1], dtype=np.int32),
         parent=parent,
         stride=stride,
-        work_at=work_at,
+        work_at=_workspace_offsets(parent, stride**2),
         panel_at=np.concatenate([[0], np.cumsum(pivots * stride)]),
-        entry_at=upper.indptr[first].astype(np.intp),
-        entry_place=((rows - first[owner]) * stride[owner] + position(owner, upper.indices)),
+        rows_at=_workspace_offsets(parent, stride),
     )
-    diagonal = upper.data[upper.indptr[:-1]]
-    mirror = np.stack([lower.data, diagonal[rows], diagonal[upper.indices]], axis=1)
-    upper_at, mirror_at = (at.astype(np.uint32) - 1 for at in (upper.data, mirror))
-    return Analysis(order, fronts, upper_at, mirror_at, int((work_at + sizes).max()))
+    by_column = numbered(upper).tocsc()
+    starts = by_column.indptr.astype(np.intp)
+    owners, ends = front_of[by_column.indices], border_at[:-1].copy()
+    _find_borders(fronts, starts, owners, by_column.data - 1, ends, entries.in_front)
+    return fronts, entries
 
 
-def _require_memory(entries: int) -> None:
-    needed, present = 32 * entries, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > present or entries >= 2**31:
-        raise InputError(
-            f"Factoring this problem takes about {needed / 1e9:.0f} GB, and the machine has "
-            f"{present / 1e9:.0f} GB. Choose an iterative solver, for example with "
-            "--set petsc='-ksp_type gmres -pc_type gamg'."
-        )
-
-
-def _graph(matrix: sparse.csr_array, rows: np.ndarray) -> sparse.csc_array:
-    return sparse.csc_array(matrix[rows][:, rows], dtype=np.float64)
+@entry_point
+def _find_borders(
+    fronts: Fronts,
+    starts: np.ndarray,
+    owners: np.ndarray,
+    numbers: np.ndarray,
+    ends: np.ndarray,
+    in_front: np.ndarray,
+) -> None:
+    """Put each unknown on the border of the fronts from those of its column's entries to its own."""
+    first, border = fronts.first, fronts.border
+    for unknown in range(len(starts) - 1):
+        for e in range(starts[unknown], starts[unknown + 1]):
+            s, places, asking = owners[e], in_front, numbers[e]
+            while True:
+                if unknown < first[s + 1]:
+                    places[asking] = unknown - first[s]
+                    break
+                known = ends[s] > fronts.border_at[s] and border[ends[s] - 1] == unknown
+                if not known:
+                    border[ends[s]] = unknown
+                    ends[s] += 1
+                places[asking] = first[s + 1] - first[s] + ends[s] - 1 - fronts.border_at[s]
+                if known:
+                    break
+                s, places, asking = fronts.parent[s], fronts.in_parent, ends[s] - 1
 
 
 def _cut_into_fronts(parent: np.ndarray, counts: np.ndarray) -> np.ndarray:

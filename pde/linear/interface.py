@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from scipy import sparse
 
-type Block = np.ndarray | sparse.csr_array
+type Block = np.ndarray | sparse.sparray
 COLUMNS_AT_ONCE = 64
 
 
@@ -18,24 +18,24 @@ class Factor(ABC):
         """Return A^-1 b, or A^-T b, for a vector."""
 
     def solve_and_apply(
-        self, left: sparse.csr_array, b: Block, *, transpose: bool = False
+        self, left: sparse.sparray, b: Block, *, transpose: bool = False
     ) -> np.ndarray:
         """Return left @ A^-1 b, or left @ A^-T b, for a vector or a block of any width.
 
-        Only a few columns of the solution exist at any time.
+        Only a few columns of the solution exist at any time. `left` is quickest in CSC format.
         """
         if b.ndim == 1:
             return left @ self.solve(b, transpose=transpose)
         if b.shape[1] <= COLUMNS_AT_ONCE:
             return self._solve_and_apply(left, b, transpose)
-        starts = range(0, b.shape[1], COLUMNS_AT_ONCE)
+        left, starts = left.tocsc(), range(0, b.shape[1], COLUMNS_AT_ONCE)
         parts = [
             self._solve_and_apply(left, b[:, at : at + COLUMNS_AT_ONCE], transpose) for at in starts
         ]
         return np.hstack(parts)
 
     @abstractmethod
-    def _solve_and_apply(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
+    def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
         """The same for a block of at most `COLUMNS_AT_ONCE` columns."""
 
 
@@ -55,14 +55,14 @@ class Submatrix:
         self, pattern: sparse.csr_array, rows: np.ndarray, columns: np.ndarray, *, transpose: bool
     ) -> None:
         part = numbered(pattern)[rows][:, columns]
-        self._part = sparse.csr_array(part.T if transpose else part)
-        self._part.sort_indices()
+        part.sort_indices()
+        self._part = part.T if transpose else part
         self._positions = self._part.data - 1
 
-    def __call__(self, values: np.ndarray) -> sparse.csr_array:
-        """Return that part of the matrix with these values as its `data`."""
+    def __call__(self, values: np.ndarray) -> sparse.sparray:
+        """Return that part of the matrix with these values as its `data`: CSC if transposed."""
         part = self._part
-        return sparse.csr_array((values[self._positions], part.indices, part.indptr), part.shape)
+        return type(part)((values[self._positions], part.indices, part.indptr), part.shape)
 
 
 def numbered(pattern: sparse.csr_array) -> sparse.csr_array:

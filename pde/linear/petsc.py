@@ -1,4 +1,4 @@
-"""Any of PETSc's solvers, chosen by its usual options."""
+"""Any of PETSc's solvers, chosen by its usual options, on one rank or on several."""
 
 import itertools
 import weakref
@@ -12,20 +12,57 @@ from scipy import sparse
 from dinokit.data import InputError
 from dinokit.data.model import SolveError
 from dinokit.pde.linear.interface import Block, Factor, Submatrix
+from dinokit.pde.linear.sharing import Sharing
 
 PETSc: Any = _PETSc  # Its stubs leave out most of the module.
+PIVOTED_LU = (
+    "-ksp_type preonly -pc_type lu -pc_factor_mat_solver_type mumps -mat_mumps_icntl_14 200 "
+    "-mat_mumps_icntl_7 5"  # With the order of METIS.
+)
 _NEED_SYMMETRY = {"cg", "minres", "cholesky", "icc"}
 _FACTORIZATIONS = ("lu", "cholesky")
 _prefixes = (f"dinokit{number}_" for number in itertools.count())
 
 
 class PetscSolver:
-    """Sets up a new KSP for each matrix."""
+    """Sets up a new KSP with the user's `options` for each matrix. `sharing` is that of `order`."""
 
-    def __init__(self, pattern: sparse.csr_array, order: np.ndarray, options: str) -> None:
-        self.order, self.options = order, options
+    def __init__(
+        self, pattern: sparse.csr_array, order: np.ndarray, options: str, sharing: Sharing
+    ) -> None:
+        self.order, self._sharing, self._method = order, sharing, Method(options)
         self._cut = Submatrix(pattern, order, order, transpose=False)
-        self._prefix = next(_prefixes)
+
+    def factor(self, values: np.ndarray) -> Factor:
+        """Prepare the matrix with these values as its `data`."""
+        return PetscFactor(self._method, as_petsc(self._cut(values), self._sharing), self._sharing)
+
+
+def as_petsc(matrix: sparse.csr_array, sharing: Sharing) -> Any:
+    """Return the sum of the ranks' matrices as a PETSc matrix. Collective."""
+    if not sharing.is_finite(matrix.data):
+        raise SolveError("The tangent matrix is not finite. Check the parameter's range.")
+    comm = sharing.comm or PETSc.COMM_SELF
+    PETSc.garbage_cleanup(comm)  # Objects of several ranks are freed only here.
+    own, size = sharing.summed_matrix(matrix), (sharing.owned, sharing.starts[-1])
+    places = (np.asarray(one, PETSc.IntType) for one in (own.indptr, own.indices))
+    return PETSc.Mat().createAIJ((size, size), csr=(*places, own.data), comm=comm)
+
+
+def is_symmetric(matrix: Any) -> bool:
+    """Judge a PETSc matrix by its product with one random vector. Collective."""
+    x, product, mirrored = (matrix.createVecRight() for _ in range(3))
+    x.array[:] = np.random.default_rng(matrix.comm.rank).standard_normal(x.local_size)
+    matrix.mult(x, product)
+    matrix.multTranspose(x, mirrored)
+    return bool((product - mirrored).norm() <= 1e-12 * product.norm())
+
+
+class Method:
+    """A solver as PETSc's options describe it. Ours have a `remedy` for a solve that fails."""
+
+    def __init__(self, options: str, remedy: str | None = None) -> None:
+        self._options, self._remedy, self._prefix = options, remedy, next(_prefixes)
         database = PETSc.Options(self._prefix)
         database.prefixPush(self._prefix)
         database.insertString(options)
@@ -37,36 +74,35 @@ class PetscSolver:
             database["ksp_type"] = "gmres"
         weakref.finalize(self, _forget_options, self._prefix)
 
-    def factor(self, values: np.ndarray) -> Factor:
-        """Prepare the matrix with these values as its `data`."""
-        if not np.isfinite(values).all():
-            raise SolveError("The tangent matrix is not finite. Check the parameter's range.")
-        return _PetscFactor(self, self._cut(values))
-
-    def set_up(self, matrix: sparse.csr_array) -> Any:
-        """Return a KSP for one matrix."""
-        csr = (matrix.indptr.astype(PETSc.IntType), matrix.indices.astype(PETSc.IntType))
-        operator = PETSc.Mat().createAIJ(
-            matrix.shape, csr=(*csr, matrix.data), comm=PETSc.COMM_SELF
-        )
-        ksp = PETSc.KSP().create(PETSc.COMM_SELF)
+    def set_up(self, matrix: Any) -> Any:
+        """Return a KSP for one PETSc matrix."""
+        ksp = PETSc.KSP().create(matrix.comm)
         ksp.setOptionsPrefix(self._prefix)
-        ksp.setOperators(operator)
+        ksp.setOperators(matrix)
         ksp.setTolerances(rtol=1e-11, atol=1e-300)
         try:
             ksp.setFromOptions()
             chosen = _NEED_SYMMETRY & {ksp.getType(), ksp.getPC().getType()}
-            if chosen and abs(matrix - matrix.T).max() > 1e-12 * abs(matrix).max():
+            if chosen and not is_symmetric(matrix):
                 raise InputError(
-                    f"The PETSc options choose {chosen.pop()}, and this problem's matrix is not "
+                    f"The PETSc options choose {min(chosen)}, and this problem's matrix is not "
                     "symmetric. Use gmres or lu."
                 )
             ksp.setUp()
         except PETSc.Error as error:
             raise InputError(
-                f"PETSc cannot use the options {self.options!r}: {str(error).splitlines()[-1]}"
+                f"PETSc cannot use the options {self._options!r}: {str(error).splitlines()[-1]}"
             ) from error
         return ksp
+
+    def goes_on_without_cg(self, ksp: Any) -> bool:
+        """Switch a default solver to GMRES if it has found its matrix to be indefinite."""
+        reasons = PETSc.KSP.ConvergedReason
+        indefinite = reasons.DIVERGED_INDEFINITE_MAT, reasons.DIVERGED_INDEFINITE_PC
+        if switches := self._remedy is not None and ksp.getConvergedReason() in indefinite:
+            ksp.setType("gmres")
+            ksp.setGMRESRestart(100)
+        return switches
 
     def require_convergence(self, ksp: Any) -> None:
         """Raise unless the last solve converged and read every option that the user gave."""
@@ -74,11 +110,12 @@ class PetscSolver:
         if reason < 0:
             names = {value: name for name, value in vars(PETSc.KSP.ConvergedReason).items()}
             raise SolveError(
-                f"The linear solver ({self.options}) failed with {names[reason]}. The matrix may "
-                "be singular for lack of a boundary condition; if not, change the `petsc` options."
+                f"The linear solver ({ksp.getType()} with {ksp.getPC().getType()}) failed with "
+                f"{names[reason]}. The matrix may be singular for lack of a boundary condition; if "
+                f"not, {self._remedy or 'change the `petsc` options'}."
             )
         used = PETSc.Options().used
-        for word in self.options.split():
+        for word in self._options.split() if self._remedy is None else ():
             if word[0] == "-" and word[1:2].isalpha() and not used(self._prefix + word[1:]):
                 raise InputError(f"PETSc did not use the option {word}. Correct or remove it.")
 
@@ -90,32 +127,41 @@ def _forget_options(prefix: str) -> None:
         database.delValue(name)
 
 
-class _PetscFactor(Factor):
-    def __init__(self, solver: PetscSolver, matrix: sparse.csr_array) -> None:
-        self._solver, self._matrix = solver, matrix
-        self._ksp = solver.set_up(matrix)
+class PetscFactor(Factor):
+    """One factorization or preconditioner, which serves all solves with its matrix."""
+
+    def __init__(self, method: Method, matrix: Any, sharing: Sharing) -> None:
+        self._method, self._matrix, self._sharing = method, matrix, sharing
+        self._ksp = method.set_up(matrix)
 
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
-        x = np.zeros(len(b))
-        arrays = (np.array(b, dtype=np.float64), x)
-        vectors = [PETSc.Vec().createWithArray(array, comm=PETSc.COMM_SELF) for array in arrays]
+        """Return A^-1 b, or A^-T b, for a vector."""
+        load, x = self._matrix.createVecs()
+        load.array[:] = self._sharing.summed(b)
         ksp, by_transposing = self._choose(transpose)
-        (ksp.solveTranspose if by_transposing else ksp.solve)(*vectors)
-        self._solver.require_convergence(ksp)
-        return x
+        (ksp.solveTranspose if by_transposing else ksp.solve)(load, x)
+        if self._method.goes_on_without_cg(ksp):
+            ksp.solve(load, x)
+        self._method.require_convergence(ksp)
+        solution = self._sharing.spread(x.array_r.copy())
+        load.destroy(), x.destroy()
+        return solution
 
-    def _solve_and_apply(self, left: sparse.csr_array, b: Block, transpose: bool) -> np.ndarray:
-        dense = np.asfortranarray(b if isinstance(b, np.ndarray) else b.toarray())
+    def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
         ksp, by_transposing = self._choose(transpose)
         if ksp.getType() != "preonly":  # A block solve reports on its last column only.
-            return left @ np.column_stack([self.solve(c, transpose=transpose) for c in dense.T])
-        x = np.zeros_like(dense)
-        blocks = [
-            PETSc.Mat().createDense(a.shape, array=a, comm=PETSc.COMM_SELF) for a in (dense, x)
-        ]
+            columns = b.T if isinstance(b, np.ndarray) else (c.toarray() for c in b.T.tocsr())
+            return np.column_stack([left @ self.solve(c, transpose=transpose) for c in columns])
+        load = np.asfortranarray(
+            self._sharing.summed(b if isinstance(b, np.ndarray) else b.toarray())
+        )
+        x, size = np.zeros_like(load), (self._matrix.sizes[0], (None, load.shape[1]))
+        blocks = [PETSc.Mat().createDense(size, array=a, comm=ksp.comm) for a in (load, x)]
         (ksp.matSolveTranspose if by_transposing else ksp.matSolve)(*blocks)
-        self._solver.require_convergence(ksp)
-        return left @ blocks[1].getDenseArray()
+        self._method.require_convergence(ksp)
+        for block in blocks:
+            block.destroy()
+        return left @ self._sharing.spread(x)
 
     def _choose(self, transpose: bool) -> tuple[Any, bool]:
         """Return a KSP and whether to apply it transposed, which few preconditioners can."""
@@ -125,6 +171,6 @@ class _PetscFactor(Factor):
 
     @cached_property
     def _transposed_ksp(self) -> Any:
-        if self._ksp.getType() in _NEED_SYMMETRY:
+        if self._ksp.getType() in _NEED_SYMMETRY or is_symmetric(self._matrix):
             return self._ksp
-        return self._solver.set_up(sparse.csr_array(self._matrix.T))
+        return self._method.set_up(self._matrix.transpose(PETSc.Mat()))

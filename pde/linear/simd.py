@@ -1,4 +1,4 @@
-"""A dense matrix product for numba, written with explicit vectors of eight doubles.
+"""Pointers and explicit vectors of eight doubles for numba.
 
 The fronts of a finite-element matrix are mostly a few dozen rows wide. At that size a BLAS call
 costs more than its arithmetic, and the compiler's own vectorizer spends its time in loop tails.
@@ -10,15 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import config, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from dinokit.pde.caching import cache_entry, sources_digest
 
+type Pointer = Any
+"""What `at` returns. It is indexed like a flat array, without any checks."""
+
 LANES = 8
-_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+HAS_AVX512 = "+avx512f" in (
+    binding.get_host_cpu_features().flatten()
+    if config.CPU_FEATURES is None
+    else config.CPU_FEATURES
+)
+VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_INDICES = ir.VectorType(ir.IntType(32), LANES)
 
 
 class _VectorType(types.Type):
@@ -32,86 +41,153 @@ _vector = _VectorType()
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+        super().__init__(manager, numba_type, VECTOR)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """Return the address of `array[offset]`, the first two arguments of an intrinsic."""
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.gep(array.data, [arguments[1]])
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call of one of LLVM's own functions."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _spread(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(_VECTOR(ir.Undefined), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+def emit_splat(builder: Any, value: Any) -> Any:
+    """Emit a vector with one number in every lane."""
+    empty = ir.VectorType(value.type, LANES)(ir.Undefined)
+    first = builder.insert_element(empty, value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INDICES(None))
+
+
+def emit_load(builder: Any, address: Any) -> Any:
+    """Emit the load of a vector."""
+    return builder.load(builder.bitcast(address, VECTOR.as_pointer()), align=8)
+
+
+def emit_store(builder: Any, address: Any, vector: Any) -> None:
+    """Emit the store of a vector."""
+    builder.store(vector, builder.bitcast(address, VECTOR.as_pointer()), align=8)
+
+
+def emit_minus_product(builder: Any, c: Any, a: Any, b: Any) -> Any:
+    """Emit c - a b."""
+    return emit_call(builder, f"llvm.fmuladd.v{LANES}f64", VECTOR, builder.fneg(a), b, c)
+
+
+def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, builder, __, arguments: emit(builder, *arguments)
+
+
+def _addressed(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Pass `emit` the address of `array[offset]` in place of an intrinsic's first two arguments."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        base, offset, *rest = arguments
+        if isinstance(signature.args[0], types.Array):
+            base = context.make_array(signature.args[0])(context, builder, base).data
+        result = emit(builder, builder.gep(base, [offset]), *rest)
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    return generate
+
+
+@intrinsic
+def at(_: Any, array: Any, offset: Any) -> Any:
+    """Return a pointer to `array[offset]`, for a pointer or a contiguous array, taken as flat."""
+    return types.CPointer(array.dtype)(array, types.intp), _addressed(lambda _, address: address)
 
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
     """Return `array[offset : offset + LANES]` as a vector."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments)
-        return builder.load(builder.bitcast(address, _VECTOR.as_pointer()), align=8)
-
-    return _vector(array, types.intp), generate
-
-
-@intrinsic
-def splat(_: Any, array: Any, offset: Any) -> Any:
-    """Return a vector with `array[offset]` in every lane."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _spread(builder, builder.load(_address(context, builder, signature, arguments)))
-
-    return _vector(array, types.intp), generate
+    return _vector(array, types.intp), _addressed(emit_load)
 
 
 @intrinsic
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     """Set `array[offset : offset + LANES]` to a vector."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments)
-        builder.store(arguments[2], builder.bitcast(address, _VECTOR.as_pointer()), align=8)
-        return context.get_dummy_value()
-
-    return types.void(array, types.intp, vector), generate
+    return types.void(array, types.intp, vector), _addressed(emit_store)
 
 
 @intrinsic
-def times(_: Any, a: Any, factor: Any) -> Any:
-    """Return a vector times a number."""
+def add_spread(_: Any, array: Any, offset: Any, source: Any, lanes: Any) -> Any:
+    """Add the numbers from the pointer `source` on to the lanes whose bits are set in `lanes`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fmul(arguments[0], _spread(builder, arguments[1]))
+    def emit(builder: Any, address: Any, source: Any, lanes: Any) -> None:
+        bits = builder.trunc(lanes, ir.IntType(LANES))
+        mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), LANES))
+        name = f"llvm.masked.expandload.v{LANES}f64"
+        spread = emit_call(builder, name, VECTOR, source, mask, VECTOR(None))
+        emit_store(builder, address, builder.fadd(emit_load(builder, address), spread))
 
-    return _vector(a, types.float64), generate
+    return types.void(array, types.intp, source, types.intp), _addressed(emit)
 
 
 @intrinsic
-def zeros(_: Any) -> Any:
-    """Return a vector of zeros."""
-    return _vector(), lambda *_: _VECTOR(None)
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring `array[offset]` into the cache. It may lie outside the array."""
+
+    def emit(builder: Any, address: Any) -> None:
+        read, keep, data = (ir.IntType(32)(flag) for flag in (0, 2, 1))
+        start = builder.bitcast(address, cgutils.voidptr_t)
+        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), start, read, keep, data)
+
+    return types.void(array, types.intp), _addressed(emit)
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """Return a vector with one number in every lane."""
+    return _vector(types.float64), _lanewise(emit_splat)
+
+
+@intrinsic
+def times(_: Any, a: Any, b: Any) -> Any:
+    """Return a b, lane by lane."""
+    return _vector(a, b), _lanewise(lambda builder, a, b: builder.fmul(a, b))
 
 
 @intrinsic
 def minus_product(_: Any, c: Any, a: Any, b: Any) -> Any:
     """Return c - a b, lane by lane."""
+    return _vector(c, a, b), _lanewise(emit_minus_product)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        fused = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), f"llvm.fmuladd.v{LANES}f64"
-        )
-        return builder.call(fused, [builder.fneg(arguments[1]), arguments[2], arguments[0]])
 
-    return _vector(c, a, b), generate
+@intrinsic
+def magnitude(_: Any, a: Any) -> Any:
+    """Return |a|, lane by lane."""
+    name = f"llvm.fabs.v{LANES}f64"
+    return _vector(a), _lanewise(lambda builder, a: emit_call(builder, name, VECTOR, a))
+
+
+@intrinsic
+def after_lane(_: Any, a: Any, last: Any) -> Any:
+    """Return a vector with its lanes up to `last` set to zero."""
+
+    def emit(builder: Any, a: Any, last: Any) -> Any:
+        kept = builder.icmp_signed(">", _INDICES(list(range(LANES))), emit_splat(builder, last))
+        return builder.select(kept, a, VECTOR(None))
+
+    return _vector(a, types.int32), _lanewise(emit)
+
+
+@intrinsic
+def total(_: Any, a: Any) -> Any:
+    """Return the sum of a vector's lanes."""
+
+    def emit(builder: Any, a: Any) -> Any:
+        for distance in (4, 2, 1):
+            partners = _INDICES([lane ^ distance for lane in range(LANES)])
+            a = builder.fadd(a, builder.shuffle_vector(a, a, partners))
+        return builder.extract_element(a, ir.IntType(32)(0))
+
+    return types.float64(a), _lanewise(emit)
 
 
 # Without reference counting (`_nrt`), passing an array to a kernel is free. They allocate nothing.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 kernel = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-"""Compile a function that only other compiled functions call."""
+"""Compile a function that only other compiled functions call, into each of them."""
+subroutine = njit(no_cpython_wrapper=True, **_OPTIONS)
+"""The same for a long function, whose code they share."""
 
 
 def entry_point(function: Callable[..., Any]) -> Any:
@@ -122,7 +198,7 @@ def entry_point(function: Callable[..., Any]) -> Any:
     processes that compile different sets at once can swap their files.
     """
     sources = sources_digest(*sorted(Path(__file__).parent.glob("*.py")))
-    usual, config.CACHE_DIR = config.CACHE_DIR, str(cache_entry("numba", sources))
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(cache_entry("numba", sources, HAS_AVX512))
     try:
         return njit(cache=True, nogil=True, **_OPTIONS)(function)
     finally:
@@ -130,57 +206,24 @@ def entry_point(function: Callable[..., Any]) -> Any:
 
 
 @kernel
-def subtract_product(
-    c: np.ndarray,
-    c_at: int,
-    a: np.ndarray,
-    a_at: int,
-    a_strides: tuple[int, int],
-    b: np.ndarray,
-    b_at: int,
-    stride: int,
-    shape: tuple[int, int, int],
-) -> None:
-    """Compute C -= A B on blocks that start at the given offsets of flat arrays.
-
-    `shape` is (rows of C, columns of C, rows of B), with the columns a multiple of `LANES`. Rows
-    of C and of B are `stride` apart.
-    """
-    rows, columns, depth = shape
-    down, across = a_strides
-    for i in range(0, rows - 3, 4):
-        for j in range(0, columns, LANES):
-            at = c_at + i * stride + j
-            c0, c1 = load(c, at), load(c, at + stride)
-            c2, c3 = load(c, at + 2 * stride), load(c, at + 3 * stride)
-            for p in range(depth):
-                row = load(b, b_at + p * stride + j)
-                entry = a_at + i * down + p * across
-                c0 = minus_product(c0, splat(a, entry), row)
-                c1 = minus_product(c1, splat(a, entry + down), row)
-                c2 = minus_product(c2, splat(a, entry + 2 * down), row)
-                c3 = minus_product(c3, splat(a, entry + 3 * down), row)
-            store(c, at, c0)
-            store(c, at + stride, c1)
-            store(c, at + 2 * stride, c2)
-            store(c, at + 3 * stride, c3)
-    for i in range(rows - rows % 4, rows):
-        for j in range(0, columns, LANES):
-            at = c_at + i * stride + j
-            c0 = load(c, at)
-            for p in range(depth):
-                factor = splat(a, a_at + i * down + p * across)
-                c0 = minus_product(c0, factor, load(b, b_at + p * stride + j))
-            store(c, at, c0)
+def copy(target: Pointer, source: Pointer, count: int, scale: float) -> None:
+    """Copy and scale `count` numbers, a multiple of `LANES`."""
+    for j in range(0, count, LANES):
+        store(target, j, times(load(source, j), splat(scale)))
 
 
 @kernel
-def copy(
-    target: np.ndarray, to: int, source: np.ndarray, at: int, count: int, scale: float
-) -> None:
-    """Copy and scale `count` numbers, a multiple of `LANES`, between flat arrays."""
+def subtract(target: Pointer, source: Pointer, count: int, scale: float) -> None:
+    """Subtract `scale` times `count` numbers, a multiple of `LANES`."""
     for j in range(0, count, LANES):
-        store(target, to + j, times(load(source, at + j), scale))
+        store(target, j, minus_product(load(target, j), splat(scale), load(source, j)))
+
+
+@kernel
+def clear(target: Pointer, count: int) -> None:
+    """Set `count` numbers, a multiple of `LANES`, to zero."""
+    for j in range(0, count, LANES):
+        store(target, j, splat(0.0))
 
 
 def padded(count: Any) -> Any:

@@ -1,0 +1,111 @@
+"""The default solvers for a matrix that lies on several ranks, or is too large to factor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from dinokit.pde.linear.interface import Block, Factor, Submatrix
+from dinokit.pde.linear.petsc import PIVOTED_LU, Method, PetscFactor, as_petsc, is_symmetric
+from dinokit.pde.linear.sharing import Sharing
+
+
+def _multigrid(prefix: str = "") -> str:
+    """Return the options of hypre's algebraic multigrid, with the coarsening that suits 3D."""
+    settings = "coarsen_type HMIS", "interp_type ext+i", "P_max 4", "strong_threshold 0.5"
+    tuning = " ".join(f"-{prefix}pc_hypre_boomeramg_{one}" for one in settings)
+    return f"-{prefix}pc_type hypre {tuning}"
+
+
+_GMRES = "-ksp_type gmres -ksp_rtol 1e-12 -ksp_gmres_restart 100 -ksp_max_it 3000"
+_OPTIONS = {
+    "factored": PIVOTED_LU,
+    "symmetric": f"-ksp_type cg -ksp_max_it 3000 {_multigrid()}",
+    "unsymmetric": f"{_GMRES} {_multigrid()}",
+    "saddle": f"{_GMRES} -pc_type fieldsplit -pc_fieldsplit_detect_saddle_point "
+    "-pc_fieldsplit_type schur -pc_fieldsplit_schur_fact_type upper "
+    "-pc_fieldsplit_schur_precondition selfp -fieldsplit_0_ksp_type preonly "
+    f"-fieldsplit_1_ksp_type preonly {_multigrid('fieldsplit_0_')} {_multigrid('fieldsplit_1_')}",
+}
+_REMEDY = (
+    "give it the memory for a factorization, with fewer ranks on a node or a larger "
+    "`ranks_per_sample`, or choose a solver with `petsc`"
+)
+
+
+class LargeSolver:
+    """Factors with MUMPS, or else iterates with a multigrid method that suits the matrix.
+
+    `groups` gives each unknown the number of its unit. The matrix is first freed of these units.
+    """
+
+    def __init__(
+        self,
+        pattern: sparse.csr_array,
+        order: np.ndarray,
+        groups: np.ndarray,
+        sharing: Sharing,
+        *,
+        factors: bool,
+    ) -> None:
+        self.order, self._groups, self._sharing, self._factors = order, groups, sharing, factors
+        self._cut = Submatrix(pattern, order, order, transpose=False)
+        self._group_count = 1 + max(sharing.gathered(groups.max(initial=0)))
+        self._methods = {kind: Method(options, _REMEDY) for kind, options in _OPTIONS.items()}
+
+    def factor(self, values: np.ndarray) -> Factor:
+        """Prepare the matrix with these values as its `data`, or raise `SolveError`."""
+        own = self._cut(values)
+        rows, columns = self._scales(own)
+        own.data *= np.repeat(rows, np.diff(own.indptr))
+        own.data *= columns[own.indices]
+        matrix = as_petsc(own, self._sharing)
+        del own
+        inner = PetscFactor(self._methods[self._kind(matrix)], matrix, self._sharing)
+        return _ScaledFactor(inner, rows, columns)
+
+    def _kind(self, matrix: Any) -> str:
+        if self._factors:
+            return "factored"
+        if self._sharing.total(not matrix.getDiagonal().array_r.all()):
+            return "saddle"
+        return "symmetric" if is_symmetric(matrix) else "unsymmetric"
+
+    def _scales(self, matrix: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+        """Return factors for the rows and columns that bring each block between groups near 1.
+
+        They fit the logarithms of the blocks' sizes by least squares, so any units cancel. Blocks
+        on the diagonal count most, and become positive.
+        """
+        groups, count = self._groups, self._group_count
+        members = sparse.eye_array(count, format="csr")[groups]
+        blocks = self._sharing.total((members.T @ (abs(matrix) @ members)).toarray())
+        sizes = self._sharing.total(np.bincount(groups[: self._sharing.owned], minlength=count))
+        signs = np.copysign(1, self._sharing.total(members.T @ matrix.diagonal()))
+        i, j = np.nonzero(np.isfinite(blocks) & (blocks > 0))
+        weights, picks = np.where(i == j, 1e3, 1.0), np.eye(2 * count)
+        logarithms = np.log(blocks[i, j] / np.sqrt(sizes[i] * sizes[j]))
+        fit = np.linalg.lstsq(
+            weights[:, None] * (picks[i] + picks[count + j]), weights * logarithms
+        )
+        scales = np.exp(-fit[0])
+        return (signs * scales[:count])[groups], scales[count:][groups]
+
+
+@dataclass(frozen=True, eq=False)
+class _ScaledFactor(Factor):
+    """A factor of A, from the `inner` one of diag(`rows`) A diag(`columns`)."""
+
+    inner: Factor
+    rows: np.ndarray
+    columns: np.ndarray
+
+    def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
+        before, after = (self.columns, self.rows) if transpose else (self.rows, self.columns)
+        return after * self.inner.solve(before * b, transpose=transpose)
+
+    def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
+        before, after = (self.columns, self.rows) if transpose else (self.rows, self.columns)
+        scaled = left @ sparse.diags_array(after), sparse.diags_array(before) @ b
+        return self.inner.solve_and_apply(*scaled, transpose=transpose)

@@ -1,0 +1,142 @@
+"""Judging a matrix and its factors, by tests in which the units of all rows and columns cancel.
+
+Multiplying equation i by r and unknown i by c multiplies a_ii, the pivot d_i and every
+a_ij a_ji / a_jj by r c. So the tests compare such numbers with each other, and with nothing else.
+"""
+
+import numpy as np
+from scipy import sparse
+
+from dinokit.data.model import SolveError
+from dinokit.pde.linear import simd
+from dinokit.pde.linear.fronts import Entries, Fronts
+from dinokit.pde.linear.interface import Factor
+from dinokit.pde.linear.simd import LANES, at, entry_point, kernel, load
+
+_ROUNDING = 1e-14
+_AGREEMENT = 1e-9
+_STRONG = 1e-4
+_LOST, _PIVOT_ACCURACY = 2e-15, 1e2
+
+
+@entry_point
+def split(
+    entries: Entries,
+    values: np.ndarray,
+    triangles: np.ndarray,
+    sizes: np.ndarray,
+    group: np.ndarray,
+) -> bool:
+    """Fill the upper `triangles` of A and A^T, and return whether they agree up to rounding.
+
+    `sizes` gets |a_ii| or, where that is zero, what eliminating the neighbours would put there.
+    `group` is scratch.
+    """
+    above, below, doubtful = at(triangles[0], 0), at(triangles[1], 0), False
+    given, above_at, below_at = at(values, 0), at(entries.above, 0), at(entries.below, 0)
+    for e in range(len(entries.above)):
+        above[e] = a = given[above_at[e]] if above_at[e] >= 0 else 0.0
+        below[e] = b = given[below_at[e]] if below_at[e] >= 0 else 0.0
+        doubtful |= abs(a - b) > _AGREEMENT * abs(a)
+    _fill_sizes(entries, triangles, sizes, group)
+    indptr, columns, size = at(entries.indptr, 0), at(entries.columns, 0), at(sizes, 0)
+    for i in range(len(sizes)):
+        for e in range(indptr[i] + 1, indptr[i + 1]):
+            a, gap = abs(above[e]), above[e] - below[e]
+            if (
+                abs(gap) > _ROUNDING * a
+                and (gap / size[i]) * (gap / size[columns[e]]) > _ROUNDING**2
+            ):
+                return False
+    return not doubtful or _small_gaps_are_noise(entries, triangles, sizes, group)
+
+
+@kernel
+def _fill_sizes(
+    entries: Entries, triangles: np.ndarray, sizes: np.ndarray, level: np.ndarray
+) -> None:
+    missing = False
+    for i in range(len(sizes)):
+        sizes[i] = abs(triangles[0, entries.indptr[i]])
+        level[i] = 0 if sizes[i] > 0 else 3
+        missing |= level[i] > 0
+    for now in range(1, 3 if missing else 1):  # A pressure, and then a constraint on its mean.
+        for i in range(len(sizes)):
+            for e in range(entries.indptr[i] + 1, entries.indptr[i + 1]):
+                j = np.intp(entries.columns[e])
+                known, other = (i, j) if level[i] < now else (j, i)
+                if level[known] < now <= level[other]:
+                    sizes[other] += abs(triangles[0, e] / sizes[known] * triangles[1, e])
+                    level[other] = now if sizes[other] > 0 else 3
+
+
+@kernel
+def _small_gaps_are_noise(
+    entries: Entries, triangles: np.ndarray, sizes: np.ndarray, group: np.ndarray
+) -> bool:
+    """Return whether each pair of tiny, unequal entries links unknowns of comparable units.
+
+    It does if strong, symmetric entries link them too. If not, it may be a one-way coupling between
+    two fields that only their units make tiny.
+    """
+    for i in range(len(group)):
+        group[i] = i
+    for joining in (True, False):
+        for i in range(len(sizes)):
+            for e in range(entries.indptr[i] + 1, entries.indptr[i + 1]):
+                a, j = abs(triangles[0, e]), entries.columns[e]
+                if abs(triangles[0, e] - triangles[1, e]) > _AGREEMENT * a:
+                    if not joining and _root(group, i) != _root(group, j):
+                        return False
+                elif joining and (a / sizes[i]) * (a / sizes[j]) > _STRONG**2:
+                    one, other = _root(group, i), _root(group, j)
+                    group[max(one, other)] = min(one, other)
+    return True
+
+
+@kernel
+def _root(group: np.ndarray, member: int) -> int:
+    i = np.intp(member)
+    while group[i] != i:
+        group[i] = group[group[i]]
+        i = group[i]
+    return i
+
+
+@entry_point
+def sum_magnitudes(
+    fronts: Fronts, panels: np.ndarray, inverses: np.ndarray, sums: np.ndarray, work: np.ndarray
+) -> None:
+    """Add the diagonal of |L| |D| |U|, which bounds the rounding errors, to `sums`."""
+    for s in range(len(fronts.parent)):
+        first, stride = fronts.first[s], fronts.stride[s]
+        pivots = fronts.first[s + 1] - first
+        simd.clear(at(work, 0), stride)
+        for p in range(pivots):
+            pivot, start = abs(1.0 / inverses[first + p]), fronts.panel_at[s] + p * stride
+            sums[first + p] += work[p] + pivot
+            upper, lower = at(panels[0], start), at(panels[-1], start)
+            for j in range(p - p % LANES, stride, LANES):
+                product = simd.magnitude(simd.times(load(upper, j), load(lower, j)))
+                simd.store(work, j, simd.minus_product(load(work, j), simd.splat(-pivot), product))
+        for i in range(fronts.border_at[s + 1] - fronts.border_at[s]):
+            sums[fronts.border[fronts.border_at[s] + i]] += work[pivots + i]
+
+
+def require_regular(matrix: sparse.csr_array, factor: Factor, unknown: int) -> None:
+    """Raise `SolveError` if rounding the matrix's entries could cancel the pivot of `unknown`.
+
+    For x = A^-1 e and y = A^-T e, that is so if y^T A x is lost in the rounding of its terms, or
+    is not the e^T x that it should be.
+    """
+    load = np.zeros(matrix.shape[0])
+    load[unknown] = 1.0
+    x, y = factor.solve(load), factor.solve(load, transpose=True)
+    with np.errstate(all="ignore"):
+        terms = (abs(y) * (abs(matrix) @ abs(x))).sum()
+        form = (y * (matrix @ x)).sum()
+        if not abs(form) >= max(_LOST * terms, _PIVOT_ACCURACY * abs(form - x[unknown])):
+            raise SolveError(
+                "The problem's matrix is singular. It may lack a boundary condition, or a "
+                "constraint that fixes a constant, such as the pressure's."
+            )
