@@ -96,7 +96,7 @@ def _find_borders(
     ends: np.ndarray,
     in_front: np.ndarray,
 ) -> None:
-    """Put each unknown on the border of the fronts from those of its column's entries to its own."""
+    """Put each unknown on the borders between its column's entries and its own front."""
     first, border = fronts.first, fronts.border
     for unknown in range(len(starts) - 1):
         for e in range(starts[unknown], starts[unknown + 1]):

@@ -1,11 +1,14 @@
 """The default solvers for a matrix that lies on several ranks, or is too large to factor."""
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from dinokit.data.model import SolveError
 from dinokit.pde.linear.interface import Block, Factor, Submatrix
 from dinokit.pde.linear.petsc import PIVOTED_LU, Method, PetscFactor, as_petsc, is_symmetric
 from dinokit.pde.linear.sharing import Sharing
@@ -18,7 +21,9 @@ def _multigrid(prefix: str = "") -> str:
     return f"-{prefix}pc_type hypre {tuning}"
 
 
-_GMRES = "-ksp_type gmres -ksp_rtol 1e-12 -ksp_gmres_restart 100 -ksp_max_it 3000"
+_GMRES = (
+    "-ksp_type gmres -ksp_pc_side right -ksp_rtol 1e-12 -ksp_gmres_restart 100 -ksp_max_it 3000"
+)
 _OPTIONS = {
     "factored": PIVOTED_LU,
     "symmetric": f"-ksp_type cg -ksp_max_it 3000 {_multigrid()}",
@@ -27,6 +32,7 @@ _OPTIONS = {
     "-pc_fieldsplit_type schur -pc_fieldsplit_schur_fact_type upper "
     "-pc_fieldsplit_schur_precondition selfp -fieldsplit_0_ksp_type preonly "
     f"-fieldsplit_1_ksp_type preonly {_multigrid('fieldsplit_0_')} {_multigrid('fieldsplit_1_')}",
+    "any": f"{_GMRES} -pc_type asm -sub_pc_factor_levels 2 -sub_pc_factor_shift_type nonzero",
 }
 _REMEDY = (
     "give it the memory for a factorization, with fewer ranks on a node or a larger "
@@ -62,8 +68,12 @@ class LargeSolver:
         own.data *= columns[own.indices]
         matrix = as_petsc(own, self._sharing)
         del own
-        inner = PetscFactor(self._methods[self._kind(matrix)], matrix, self._sharing)
-        return _ScaledFactor(inner, rows, columns)
+
+        def prepared(kind: str) -> Factor:
+            return PetscFactor(self._methods[kind], matrix, self._sharing)
+
+        last_resort = None if self._factors else lambda: prepared("any")
+        return _ScaledFactor(prepared(self._kind(matrix)), last_resort, rows, columns)
 
     def _kind(self, matrix: Any) -> str:
         if self._factors:
@@ -93,19 +103,30 @@ class LargeSolver:
         return (signs * scales[:count])[groups], scales[count:][groups]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _ScaledFactor(Factor):
-    """A factor of A, from the `inner` one of diag(`rows`) A diag(`columns`)."""
+    """A factor of A, from the `inner` one of diag(`rows`) A diag(`columns`).
+
+    Multigrid fails on waves. The first solve that fails hands over to the `last_resort`.
+    """
 
     inner: Factor
+    last_resort: Callable[[], Factor] | None
     rows: np.ndarray
     columns: np.ndarray
 
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
         before, after = (self.columns, self.rows) if transpose else (self.rows, self.columns)
-        return after * self.inner.solve(before * b, transpose=transpose)
+        return after * self._try(lambda: self.inner.solve(before * b, transpose=transpose))
 
     def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
         before, after = (self.columns, self.rows) if transpose else (self.rows, self.columns)
         scaled = left @ sparse.diags_array(after), sparse.diags_array(before) @ b
-        return self.inner.solve_and_apply(*scaled, transpose=transpose)
+        return self._try(lambda: self.inner.solve_and_apply(*scaled, transpose=transpose))
+
+    def _try(self, solve: Callable[[], np.ndarray]) -> np.ndarray:
+        if self.last_resort is not None:
+            with contextlib.suppress(SolveError):
+                return solve()
+            self.inner, self.last_resort = self.last_resort(), None
+        return solve()

@@ -95,15 +95,6 @@ class Method:
             ) from error
         return ksp
 
-    def goes_on_without_cg(self, ksp: Any) -> bool:
-        """Switch a default solver to GMRES if it has found its matrix to be indefinite."""
-        reasons = PETSc.KSP.ConvergedReason
-        indefinite = reasons.DIVERGED_INDEFINITE_MAT, reasons.DIVERGED_INDEFINITE_PC
-        if switches := self._remedy is not None and ksp.getConvergedReason() in indefinite:
-            ksp.setType("gmres")
-            ksp.setGMRESRestart(100)
-        return switches
-
     def require_convergence(self, ksp: Any) -> None:
         """Raise unless the last solve converged and read every option that the user gave."""
         reason = ksp.getConvergedReason()
@@ -132,20 +123,16 @@ class PetscFactor(Factor):
 
     def __init__(self, method: Method, matrix: Any, sharing: Sharing) -> None:
         self._method, self._matrix, self._sharing = method, matrix, sharing
-        self._ksp = method.set_up(matrix)
+        self._ksp, self._vectors = method.set_up(matrix), matrix.createVecs()
 
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
         """Return A^-1 b, or A^-T b, for a vector."""
-        load, x = self._matrix.createVecs()
+        load, x = self._vectors
         load.array[:] = self._sharing.summed(b)
         ksp, by_transposing = self._choose(transpose)
         (ksp.solveTranspose if by_transposing else ksp.solve)(load, x)
-        if self._method.goes_on_without_cg(ksp):
-            ksp.solve(load, x)
         self._method.require_convergence(ksp)
-        solution = self._sharing.spread(x.array_r.copy())
-        load.destroy(), x.destroy()
-        return solution
+        return self._sharing.spread(x.array_r.copy())
 
     def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
         ksp, by_transposing = self._choose(transpose)
