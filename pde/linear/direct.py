@@ -36,7 +36,7 @@ class DirectSolver:
 
     def factor(self, values: np.ndarray) -> Factor:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
-        values = np.require(values, np.float64, "CW")
+        values = _plain(values)
         sizes, group = np.empty(len(self.order)), np.empty(len(self.order), dtype=np.intp)
         symmetric = stability.split(self._entries, values, self._triangles, sizes, group)
         frontal = self._eliminate(sides=1 if symmetric else 2)
@@ -101,7 +101,7 @@ class FrontalFactor(Factor):
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
         """Return A^-1 b, or A^-T b, for a vector."""
         self._require_rows(len(b))
-        b, x = np.require(b, np.float64, "CW"), np.empty(len(b))
+        b, x = _plain(b), np.empty(len(b))
         work = aligned_empty(self.solver.rows_at_once + len(b))
         work[: -len(b)] = 0.0
         lower, upper = self._triangles(transpose)
@@ -124,8 +124,8 @@ class FrontalFactor(Factor):
         (lower, upper), left = self._triangles(transpose), left.tocsc()
         reached, needed = np.zeros((2, len(fronts.parent)), dtype=bool)
         substitution.forward_block(fronts, lower, self.inverses, x, touched, reached, work)
-        places = (np.require(one, np.int32, "CW") for one in (left.indptr, left.indices))
-        arrays = *places, np.require(left.data, np.float64, "CW")
+        places = (_plain(one, np.int32) for one in (left.indptr, left.indices))
+        arrays = *places, _plain(left.data)
         out = _aligned_rows(left.shape[0], width)
         out[:] = 0.0
         substitution.backward_block(fronts, upper, x, reached, arrays, out, needed, work)
@@ -160,6 +160,11 @@ class RefinedFactor(Factor):
 
     def _residual(self, b: np.ndarray, x: np.ndarray, transpose: bool) -> np.ndarray:
         return b - (self.matrix.T if transpose else self.matrix) @ x
+
+
+def _plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """Return an array of the one kind that the code was compiled for."""
+    return np.require(array, dtype, ["C", "W"])
 
 
 def _aligned_rows(rows: int, size: int) -> np.ndarray:
