@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from dinokit.pde.fem.priors import BiLaplacianPrior as BiLaplacianPrior
     from dinokit.pde.fem.problem import Problem as Problem
     from dinokit.pde.fem.solver_settings import SolverSettings as SolverSettings
+    from dinokit.pde.fem.transient.problem import TransientProblem as TransientProblem
     from dinokit.pde.generation.run import generate as generate
     from dinokit.pde.generation.sampling import GenerationSettings as GenerationSettings
     from dinokit.pde.loading import load_problem as load_problem
@@ -47,6 +48,7 @@ _MODULE_OF = {
     "Sensors": ".fem.observations",
     "SolveError": "dinokit.data.model",
     "SolverSettings": ".fem.solver_settings",
+    "TransientProblem": ".fem.transient.problem",
     "UMBridgeModel": ".adapters.umbridge_model",
     "Zones": ".fem.parameter_parts",
     "boundary_values": ".fem.boundary",

@@ -118,7 +118,7 @@ class WeakFormProblem(ABC):
         """
         if not isinstance(form, ufl.Form) or form.arguments() != (self._v,):
             raise InputError("The residual must return a UFL form that is linear in v: (...) * dx.")
-        states = [one for one in form.coefficients() if one in symbols]
+        states = [one for one in form.coefficients() if symbols.get(one) in ("u", "u_t")]
         if not states:
             raise InputError("The residual does not depend on the state u that it is given.")
         used = self._boundary.parts | {one for one in others if isinstance(one, str)}

@@ -15,3 +15,5 @@ class SolverSettings(Settings):
     """Counts every update of the state, with a new factorization or without."""
     petsc: str = ""
     """PETSc options, such as "-ksp_type cg -pc_type gamg". Empty chooses a direct solver."""
+    history_megabytes: float = Field(default=256.0, gt=0, le=1e9)
+    """The room for the states of one transient run. Those that do not fit are computed again."""

@@ -2,6 +2,7 @@
 
 PRESETS = {
     **dict.fromkeys(["wells", "line", "convection", "hyperelasticity"], "steady"),
+    **dict.fromkeys(["tumor", "plume"], "transient"),
     "zones": "zones",
 }
 """The module of this package that defines each preset, as a function of the same name."""

@@ -36,7 +36,7 @@ def wells(
         cells,
         constants.well_source,
         {**prior, "anisotropy": constants.WELLS_ANISOTROPY},
-        _observation(observe, sensors, constants.grid_sensors()),
+        choose_observation(observe, sensors, constants.grid_sensors()),
     )
 
 
@@ -50,8 +50,8 @@ def line(
 ) -> Problem:
     """-div(exp(m) grad u) + u^3 = 0, with a rough prior and sensors along a line."""
     prior = {"gamma": gamma, "delta": delta, "mean": mean}
-    observation = _observation(observe, sensors, constants.line_sensors())
-    return _reaction_diffusion(cells, None, prior, observation)
+    observed = choose_observation(observe, sensors, constants.line_sensors())
+    return _reaction_diffusion(cells, None, prior, observed)
 
 
 def _reaction_diffusion(
@@ -94,12 +94,7 @@ def convection(
     states, parameters = fem.functionspace(square, ("P", 2)), fem.functionspace(square, ("P", 1))
     b, s = fem.Function(fem.functionspace(square, ("P", 1, (2,)))), fem.Function(states)
     k = fem.Constant(square, diffusivity)
-
-    def vortex(x: np.ndarray) -> np.ndarray:
-        sin, cos = np.sin(np.pi * x), np.cos(np.pi * x)
-        return speed * np.stack([sin[0] * cos[1], -cos[0] * sin[1]])
-
-    b.interpolate(vortex)
+    b.interpolate(lambda x: speed * constants.vortex(x))
     s.interpolate(lambda x: 0.5 + 5 * np.exp(-25 * ((x[0] - 0.7) ** 2 + (x[1] - 0.7) ** 2)))
 
     def residual(u: Any, m: Any, v: Any) -> ufl.Form:
@@ -113,7 +108,7 @@ def convection(
         prior=BiLaplacianPrior(
             parameters, variance=variance, correlation_length=correlation_length
         ),
-        observation=_observation(observe, sensors, constants.grid_sensors()),
+        observation=choose_observation(observe, sensors, constants.grid_sensors()),
     )
 
 
@@ -151,9 +146,12 @@ def hyperelasticity(
         prior=BiLaplacianPrior(
             parameters, variance=variance, correlation_length=correlation_length
         ),
-        observation=_observation(observe, sensors, grid),
+        observation=choose_observation(observe, sensors, grid),
     )
 
 
-def _observation(observe: Observe, sensors: Points, default: np.ndarray) -> Sensors | FullState:
+def choose_observation(
+    observe: Observe, sensors: Points, default: np.ndarray
+) -> Sensors | FullState:
+    """Return what the settings `observe` and `sensors` of a preset ask for."""
     return FullState() if observe == "state" else Sensors(default if sensors is None else sensors)

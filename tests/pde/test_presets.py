@@ -22,9 +22,18 @@ def test_zones_gives_the_published_outputs():
         assert relative(problem.linearize(np.log(theta)).value, outputs) < 1e-9
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "plume"])
 def test_derivatives(preset, check_derivatives):
     check_derivatives(load_problem(preset, cells=8 if preset == "zones" else 6))
+
+
+def test_plume_is_linear_and_keeps_its_pollutant():
+    problem = load_problem("plume", cells=6)
+    m = problem.prior.sample(np.random.default_rng(0))
+    at_m = problem.linearize(m)
+    assert at_m.jacobian() @ m == pytest.approx(at_m.value)
+    assert at_m.jvp(m) == pytest.approx(at_m.value)
+    assert at_m.jacobian().sum(axis=1) == pytest.approx(1.0)
 
 
 def test_derivatives_of_the_full_state(check_derivatives):

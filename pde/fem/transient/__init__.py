@@ -1,0 +1,1 @@
+"""Time-dependent problems: stepping, and the exact derivatives of the steps."""

@@ -1,0 +1,165 @@
+"""The solution of a `TransientProblem` at one parameter, with its exact discrete derivatives."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from dinokit.data import InputError, Space
+from dinokit.data.support.limits import require_memory
+from dinokit.pde.arguments import directions
+from dinokit.pde.fem.known_values import Snapshot
+from dinokit.pde.fem.transient.checkpoints import Checkpoints
+from dinokit.pde.fem.transient.readings import Readings
+from dinokit.pde.fem.transient.run import Run, combination
+
+_BLOCKS_AT_ONCE = 8  # So many blocks of directions exist during a step of a sweep.
+_FEWEST_COLUMNS = 8
+
+
+class TransientLinearization:
+    """The outputs `value` of one run, and J = dq/dm by sweeps through its steps.
+
+    A sweep takes a block of directions, so that one factorization for each step serves them all.
+    """
+
+    def __init__(
+        self, run: Run, readings: Readings, snapshot: Snapshot, parts: Callable[[], Space]
+    ) -> None:
+        self._run, self._readings, self._snapshot, self._parts = run, readings, snapshot, parts
+        setup, self.value = run.setup, np.empty(readings.size)
+        room = int(1e6 * setup.settings.history_megabytes) // run.start[0].nbytes
+        self._columns = max(_FEWEST_COLUMNS, room // _BLOCKS_AT_ONCE)
+        self._checkpoints = Checkpoints(run.advance, len(setup.lengths), run.width, room)
+        for n, window in self._checkpoints.record(run.start):
+            readings.read(n, window, run.m, self.value)
+        self.state = window[0]
+        """The degrees of freedom of u at the end of the run."""
+
+    def jvp(self, dm: np.ndarray) -> np.ndarray:
+        """Return J @ dm, for a vector (dM,) or a block (dM, k), by a sweep forwards."""
+        return self._by_columns(self._tangents, directions(dm, len(self._run.m)), len(self.value))
+
+    def vjp(self, w: np.ndarray) -> np.ndarray:
+        """Return J.T @ w, for a vector (dQ,) or a block (dQ, k), by a sweep backwards."""
+        return self._by_columns(self._adjoints, directions(w, len(self.value)), len(self._run.m))
+
+    def jacobian(self) -> np.ndarray:
+        """Return J, (dQ, dM), by tangent or adjoint solves, whichever are fewer."""
+        rows, columns, steps = len(self.value), len(self._run.m), self._readings.step_of_row
+        require_memory(8 * rows * columns, f"{rows:,} rows of a Jacobian", "Use jvp or vjp.")
+        if columns * steps.max() < steps.sum():
+            return self._by_columns(self._tangents, sparse.eye_array(columns, format="csr"), rows)
+        return self._by_columns(self._adjoints, sparse.eye_array(rows, format="csr"), columns).T
+
+    def history(self) -> Iterator[tuple[float, np.ndarray]]:
+        """Yield the time and the degrees of freedom of u, at the start and after each step."""
+        times = self._run.setup.times
+        steps = self._checkpoints.forwards(len(times) - 1)
+        for time in times.tolist():
+            with self._snapshot.restored():
+                state = next(steps)[1][0]
+            yield time, state.copy()
+
+    def write(self, path: str | os.PathLike[str], *, every: int = 1) -> list[Path]:
+        """Write `every` so many states as a time series for ParaView, and return its `.pvd` files.
+
+        A state of several parts gets a series `STEM-NAME.pvd` for each.
+        """
+        from dinokit.data.store import paraview
+
+        path, space = Path(path), self._parts()
+        if path.suffix != ".pvd" or not isinstance(every, int) or every < 1:
+            raise InputError("Give a file name that ends in .pvd, and a positive count as `every`.")
+        series = {paraview.part_path(path, space, part): part for part in space}
+        writers = {file: paraview.PartWriter(part) for file, part in series.items()}
+        for file in series:
+            paraview.remove_parts(file)
+        times, names = [], []
+        for n, (time, u) in enumerate(self.history()):
+            if n % every == 0 or n == len(self._run.setup.lengths):
+                times.append(time)
+                names.append(f"step-{n:06}.vtu")
+                for file, part in series.items():
+                    own = {part.name: u[part.entries]}
+                    writers[file].write(file.with_suffix("") / names[-1], own)
+        for file in series:
+            steps = [file.with_suffix("") / name for name in names]
+            paraview.write_series(file, steps, np.array(times))
+        return list(series)
+
+    def _by_columns(self, sweep: Callable[[Any], np.ndarray], block: Any, rows: int) -> np.ndarray:
+        if block.ndim == 1:
+            return self._by_columns(sweep, block[:, None], rows)[:, 0]
+        result = np.empty((rows, block.shape[1]))
+        with self._snapshot.restored():
+            for start in range(0, block.shape[1], self._columns):
+                some = slice(start, start + self._columns)
+                result[:, some] = sweep(block[:, some])
+        return result
+
+    def _tangents(self, dm: Any) -> np.ndarray:
+        run, readings, dm = self._run, self._readings, _dense(dm)
+        identity = sparse.eye_array(run.setup.equations.prolongation.shape[1], format="csr")
+        dq, changes = np.zeros((readings.size, dm.shape[1])), [None] * run.width
+        for n, window in self._checkpoints.forwards(int(readings.step_of_row.max())):
+            if n == 0:
+                continue
+            step = run.derivative(n, window, transpose=False)
+            load = step.coupling @ dm
+            if (past := combination(step.inertia, changes)) is not None:
+                load += step.mass.reduced @ past
+            solved = step.factor.solve_and_apply(identity, load)
+            changes = [combination([-1, *step.carried], [solved, *changes]), *changes[:-1]]
+            for reading, by_unknowns, direct in readings.derivatives(n, window, run):
+                if (dx := combination(reading.shares, changes)) is not None:
+                    dq[reading.rows] += by_unknowns @ dx
+                if direct is not None:
+                    dq[reading.rows] += direct @ dm
+        return dq
+
+    def _adjoints(self, w: Any) -> np.ndarray:
+        """A column joins the sweep at the last step that it weighs, and costs nothing before."""
+        run, readings = self._run, self._readings
+        weighed = (w != 0) * readings.step_of_row[:, None]
+        last = _dense(weighed.max(axis=0)).ravel()
+        order = np.argsort(-last, kind="stable")
+        w, size = w[:, order], run.setup.equations.prolongation.shape[1]
+        gradient = np.zeros((len(run.m), len(order)))
+        loads: list[Any] = [None] * run.width
+        for n, window in self._checkpoints.backwards(int(last.max())):
+            count = np.count_nonzero(last >= n)
+            loads = [_widened(load, count) for load in loads]
+            for reading, by_unknowns, direct in readings.derivatives(n, window, run):
+                own = _dense(w[reading.rows, :count])
+                _spread(loads, reading.shares, by_unknowns.T @ own)
+                if direct is not None:
+                    gradient[:, :count] += direct.T @ own
+            load, loads = loads[0], [*loads[1:], None]
+            if load is None:
+                continue
+            step = run.derivative(n, window, transpose=True)
+            left = sparse.vstack([step.mass.transposed, step.coupling], format="csr")
+            both = step.factor.solve_and_apply(left, load, transpose=True)
+            gradient[:, :count] -= both[size:]
+            _spread(loads, step.carried, load)
+            _spread(loads, np.negative(step.inertia), both[:size])
+        return gradient[:, np.argsort(order)]
+
+
+def _spread(loads: list[Any], weights: Any, block: np.ndarray) -> None:
+    for j, weight in enumerate(weights):
+        loads[j] = combination((1, weight), (loads[j], block))
+
+
+def _widened(block: np.ndarray | None, count: int) -> np.ndarray | None:
+    if block is None or block.shape[1] == count:
+        return block
+    return np.pad(block, [(0, 0), (0, count - block.shape[1])])
+
+
+def _dense(block: Any) -> np.ndarray:
+    return block.toarray() if sparse.issparse(block) else block
