@@ -4,6 +4,9 @@ channels:
   - nodefaults
 dependencies:
   - python=3.14 # FEniCSx and mpi4py have no conda-forge build for 3.15 yet
+  # Left alone, the solver takes BLIS, which is 4 times slower on processors that it does not know.
+  - libblas=*=*openblas
+  - liblapack=*=*openblas
   # Generation
   - fenics-dolfinx=0.11
   - petsc4py
