@@ -1,5 +1,6 @@
 """The solution of a `TransientProblem` at one parameter, with its exact discrete derivatives."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,10 +15,11 @@ from dinokit.pde.arguments import directions
 from dinokit.pde.fem.known_values import Snapshot
 from dinokit.pde.fem.transient.checkpoints import Checkpoints
 from dinokit.pde.fem.transient.readings import Readings
-from dinokit.pde.fem.transient.run import Run, combination
+from dinokit.pde.fem.transient.run import Run, combination, spread
 
-_BLOCKS_AT_ONCE = 8  # So many blocks of directions exist during a step of a sweep.
+_BLOCKS_AT_ONCE = 4  # Each direction of a sweep takes the room of about so many states.
 _FEWEST_COLUMNS = 8
+_GROUP = 32  # So many columns stay in the processor's cache through a step.
 
 
 class TransientLinearization:
@@ -49,11 +51,12 @@ class TransientLinearization:
 
     def jacobian(self) -> np.ndarray:
         """Return J, (dQ, dM), by tangent or adjoint solves, whichever are fewer."""
-        rows, columns, steps = len(self.value), len(self._run.m), self._readings.step_of_row
-        require_memory(8 * rows * columns, f"{rows:,} rows of a Jacobian", "Use jvp or vjp.")
-        if columns * steps.max() < steps.sum():
-            return self._by_columns(self._tangents, sparse.eye_array(columns, format="csr"), rows)
-        return self._by_columns(self._adjoints, sparse.eye_array(rows, format="csr"), columns).T
+        setup = self._run.setup
+        if not (setup.equations.is_affine and self._readings.are_linear):
+            return self._jacobian()
+        if not setup.jacobians:
+            setup.jacobians.append(self._jacobian())
+        return setup.jacobians[0].copy()
 
     def history(self) -> Iterator[tuple[float, np.ndarray]]:
         """Yield the time and the degrees of freedom of u, at the start and after each step."""
@@ -91,6 +94,13 @@ class TransientLinearization:
             paraview.write_series(file, steps, np.array(times))
         return list(series)
 
+    def _jacobian(self) -> np.ndarray:
+        rows, columns, steps = len(self.value), len(self._run.m), self._readings.step_of_row
+        require_memory(8 * rows * columns, f"{rows:,} rows of a Jacobian", "Use jvp or vjp.")
+        if columns * steps.max() < steps.sum():
+            return self._by_columns(self._tangents, sparse.eye_array(columns, format="csr"), rows)
+        return self._by_columns(self._adjoints, sparse.eye_array(rows, format="csr"), columns).T
+
     def _by_columns(self, sweep: Callable[[Any], np.ndarray], block: Any, rows: int) -> np.ndarray:
         if block.ndim == 1:
             return self._by_columns(sweep, block[:, None], rows)[:, 0]
@@ -102,63 +112,46 @@ class TransientLinearization:
         return result
 
     def _tangents(self, dm: Any) -> np.ndarray:
-        run, readings, dm = self._run, self._readings, _dense(dm)
-        identity = sparse.eye_array(run.setup.equations.prolongation.shape[1], format="csr")
-        dq, changes = np.zeros((readings.size, dm.shape[1])), [None] * run.width
-        for n, window in self._checkpoints.forwards(int(readings.step_of_row.max())):
-            if n == 0:
-                continue
-            step = run.derivative(n, window, transpose=False)
-            load = step.coupling @ dm
-            if (past := combination(step.inertia, changes)) is not None:
-                load += step.mass.reduced @ past
-            solved = step.factor.solve_and_apply(identity, load)
-            changes = [combination([-1, *step.carried], [solved, *changes]), *changes[:-1]]
-            for reading, by_unknowns, direct in readings.derivatives(n, window, run):
-                if (dx := combination(reading.shares, changes)) is not None:
-                    dq[reading.rows] += by_unknowns @ dx
-                if direct is not None:
-                    dq[reading.rows] += direct @ dm
+        run, readings = self._run, self._readings
+        dq = np.zeros((readings.size, dm.shape[1]))
+        groups = [(at, _dense(dm[:, at]), [None] * run.width) for at in _groups(dm.shape[1])]
+        steps = self._checkpoints.forwards(int(readings.step_of_row.max()))
+        for n, window in itertools.islice(steps, 1, None):
+            step, read = run.derivative(n, window), list(readings.derivatives(n, window, run))
+            for columns, own, changes in groups:
+                changes[:] = step.tangent(changes, own), *changes[:-1]
+                for reading, by_unknowns, direct in read:
+                    if (dx := combination(reading.shares, changes)) is not None:
+                        dq[reading.rows, columns] += by_unknowns @ dx
+                    if direct is not None:
+                        dq[reading.rows, columns] += direct @ own
         return dq
 
     def _adjoints(self, w: Any) -> np.ndarray:
-        """A column joins the sweep at the last step that it weighs, and costs nothing before."""
+        """A group of columns joins at the last step that it weighs, and costs nothing before."""
         run, readings = self._run, self._readings
-        weighed = (w != 0) * readings.step_of_row[:, None]
-        last = _dense(weighed.max(axis=0)).ravel()
+        last = _dense(((w != 0) * readings.step_of_row[:, None]).max(axis=0)).ravel()
         order = np.argsort(-last, kind="stable")
-        w, size = w[:, order], run.setup.equations.prolongation.shape[1]
-        gradient = np.zeros((len(run.m), len(order)))
-        loads: list[Any] = [None] * run.width
+        groups = [
+            (last[at[0]], w[:, at], [None] * run.width, np.zeros((len(run.m), len(at))))
+            for at in (order[some] for some in _groups(len(order)))
+        ]
         for n, window in self._checkpoints.backwards(int(last.max())):
-            count = np.count_nonzero(last >= n)
-            loads = [_widened(load, count) for load in loads]
-            for reading, by_unknowns, direct in readings.derivatives(n, window, run):
-                own = _dense(w[reading.rows, :count])
-                _spread(loads, reading.shares, by_unknowns.T @ own)
-                if direct is not None:
-                    gradient[:, :count] += direct.T @ own
-            load, loads = loads[0], [*loads[1:], None]
-            if load is None:
-                continue
-            step = run.derivative(n, window, transpose=True)
-            left = sparse.vstack([step.mass.transposed, step.coupling], format="csr")
-            both = step.factor.solve_and_apply(left, load, transpose=True)
-            gradient[:, :count] -= both[size:]
-            _spread(loads, step.carried, load)
-            _spread(loads, np.negative(step.inertia), both[:size])
-        return gradient[:, np.argsort(order)]
+            step, read = run.derivative(n, window), list(readings.derivatives(n, window, run))
+            for _, weights, loads, gradient in (group for group in groups if group[0] >= n):
+                for reading, by_unknowns, direct in read:
+                    if (own := _dense(weights[reading.rows])).any():
+                        spread(reading.shares, by_unknowns.T @ own, loads)
+                        if direct is not None:
+                            gradient += direct.T @ own
+                load, loads[:] = loads[0], [*loads[1:], None]
+                if load is not None:
+                    gradient += step.adjoint(load, loads)
+        return np.hstack([group[-1] for group in groups])[:, np.argsort(order)]
 
 
-def _spread(loads: list[Any], weights: Any, block: np.ndarray) -> None:
-    for j, weight in enumerate(weights):
-        loads[j] = combination((1, weight), (loads[j], block))
-
-
-def _widened(block: np.ndarray | None, count: int) -> np.ndarray | None:
-    if block is None or block.shape[1] == count:
-        return block
-    return np.pad(block, [(0, 0), (0, count - block.shape[1])])
+def _groups(count: int) -> list[slice]:
+    return [slice(start, start + _GROUP) for start in range(0, count, _GROUP)]
 
 
 def _dense(block: Any) -> np.ndarray:

@@ -51,6 +51,7 @@ class Readings:
             self.parts += [_in_time(part, wanted, starts) for part in observation.parts]
             self.size += size
             steps.append(np.repeat(ends, frame))
+        self.are_linear = all(type(one) is Discretized for one in observed.values())
         self.step_of_row = np.concatenate(steps)
 
     def read(self, n: int, window: Window, m: np.ndarray, q: np.ndarray) -> None:

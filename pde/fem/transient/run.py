@@ -38,6 +38,11 @@ class Setup:
         """The factorizations of a problem whose matrix depends on the step's length alone."""
         return {}
 
+    @cached_property
+    def jacobians(self) -> list[np.ndarray]:
+        """The one Jacobian of a problem whose outputs are affine in m, once it is known."""
+        return []
+
 
 @dataclass(frozen=True, eq=False)
 class Mass:
@@ -50,10 +55,6 @@ class Mass:
     def reduced(self) -> sparse.csr_array:
         return sparse.csr_array(self.prolongation.T.tocsr() @ self.whole @ self.prolongation)
 
-    @cached_property
-    def transposed(self) -> sparse.csr_array:
-        return sparse.csr_array(self.reduced.T)
-
 
 @dataclass(frozen=True, eq=False)
 class StepDerivative:
@@ -62,9 +63,33 @@ class StepDerivative:
     factor: Factor
     mass: Mass
     coupling: sparse.csr_array
-    """C, or its transpose. It includes what m does through boundary and initial values."""
+    """C, which includes what m does through boundary and initial values."""
     carried: list[float]
     inertia: list[float]
+
+    def tangent(self, earlier: list[Any], dm: np.ndarray) -> np.ndarray:
+        """Return dx_n. Of the `earlier` blocks dx_(n-j), those that are zero may be None."""
+        load = self.coupling @ dm
+        if (past := combination(self.inertia, earlier)) is not None:
+            load += self.mass.reduced @ past
+        solved = self.factor.solve_and_apply(self._negation, load)
+        return combination([1, *self.carried], [solved, *earlier])
+
+    def adjoint(self, load: np.ndarray, earlier: list[Any]) -> np.ndarray:
+        """Add what the weights `load` of dx_n give the `earlier` blocks, and return those of dm."""
+        both = self.factor.solve_and_apply(self._backwards, load, transpose=True)
+        spread(self.carried, load, earlier)
+        spread(np.divide(self.inertia, self.inertia[0]), both[: len(load)], earlier)
+        return both[len(load) :]
+
+    @cached_property
+    def _negation(self) -> sparse.csc_array:
+        return -sparse.eye_array(self.coupling.shape[0], format="csc")
+
+    @cached_property
+    def _backwards(self) -> sparse.csc_array:
+        matrices = [-self.inertia[0] * self.mass.reduced, -self.coupling]
+        return sparse.hstack(matrices, format="csr").T
 
 
 class Run:
@@ -94,12 +119,12 @@ class Run:
             ) from error
         return equations.state(x, step), *step.earlier
 
-    def derivative(self, n: int, window: Window, *, transpose: bool) -> StepDerivative:
+    def derivative(self, n: int, window: Window) -> StepDerivative:
         """Return the derivative of step n, given the window that it led to."""
         equations, step = self._equations, self._step(n, window[1:])
         x, (state, rate, _) = window[0][equations.free], step.weights
         tangent, mass = self._tangent(x, step), self._mass(window[0], step)
-        coupling = equations.coupling(x, step, transpose=transpose)
+        coupling = equations.coupling(x, step, transpose=False)
         # dF/du_(n-j) is a combination of A = dF/du_n and M.
         shares = [weight / state[0] for weight in state]
         inertia = [weight - share * rate[0] for weight, share in zip(rate, shares, strict=True)]
@@ -107,7 +132,7 @@ class Run:
         for matrix, weights in ((tangent.matrix, shares), (mass.whole, inertia)):
             if (change := combination(weights, moved)) is not None:
                 more = equations.prolongation.T @ (matrix @ change)
-                coupling = sparse.csr_array(coupling + (more.T if transpose else more))
+                coupling = sparse.csr_array(coupling + more)
         carried = [-share for share in shares[1:]]
         return StepDerivative(tangent.factor, mass, coupling, carried, inertia[1:])
 
@@ -162,6 +187,12 @@ def combination(weights: Any, terms: Any) -> Any:
             own = term if weight == 1 else weight * term
             total = own if total is None else total + own
     return total
+
+
+def spread(weights: Any, block: np.ndarray, totals: list[Any]) -> None:
+    """Add the block to each of the totals, with its weight. This is the transpose of the above."""
+    for j, weight in enumerate(weights):
+        totals[j] = combination((1, weight), (totals[j], block))
 
 
 def _recent[T](cache: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
