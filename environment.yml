@@ -24,6 +24,7 @@ dependencies:
   - netcdf4
   - meshio
   - openpyxl
+  - pint
   - filelock
   # The command
   - typer

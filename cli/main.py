@@ -18,7 +18,7 @@ _EXTRA_OF = {
     "pde": ("numba", "llvmlite", "sksparse", "netCDF4", "requests"),
     "cli": (
         *("typer", "rich", "matplotlib", "numpy", "scipy", "h5py", "pydantic", "pydantic_core"),
-        *("threadpoolctl", "safetensors", "meshio"),
+        *("threadpoolctl", "safetensors", "meshio", "openpyxl", "pint"),
     ),
 }
 # These hold the extra `cli`, so a user who has nothing yet installs once and not twice.

@@ -67,6 +67,6 @@ def load_prior(path: Path | None, models: Any) -> Any:
     from dinokit.data.gaussian import DensePrior
     from dinokit.data.readers.parameters import open_parameter_rows
 
-    nodes = models.description.parameter_coordinates
-    with open_parameter_rows(path, models.parameter_size, nodes=nodes) as rows:
+    space = models.description.parameters or models.parameter_size
+    with open_parameter_rows(path, space) as rows:
         return DensePrior.from_samples(rows[:])

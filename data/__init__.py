@@ -18,6 +18,7 @@ from dinokit.data.transforms import BoundedPrior, LevelSetPrior, LogNormalPrior,
 
 if TYPE_CHECKING:
     from dinokit.data.readers.importing import ImportSettings, import_dataset
+    from dinokit.data.readers.observations import Observations, read_observations
     from dinokit.data.reduction import active_subspace, kle, pod
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Mesh",
     "Model",
     "Noise",
+    "Observations",
     "Part",
     "Prior",
     "SolveError",
@@ -51,12 +53,14 @@ __all__ = [
     "kle",
     "open_dataset",
     "pod",
+    "read_observations",
 ]
 
 # Reading a dataset needs none of these, and their libraries take a quarter of `dinokit info`.
 __getattr__ = lazy_names(
     __name__,
     dict.fromkeys(["ImportSettings", "import_dataset"], ".readers.importing")
+    | dict.fromkeys(["Observations", "read_observations"], ".readers.observations")
     | dict.fromkeys(["active_subspace", "kle", "pod"], ".reduction"),
 )
 

@@ -55,6 +55,8 @@ class Part:
     """How much the part varies, relative to the first of its space. Training measures it."""
     entries: np.ndarray = None  # type: ignore[assignment]
     """Where its values lie in the flat vector. If left out, they follow the earlier parts'."""
+    labels: tuple[str, ...] | None = None
+    """The name of each sensor or number of a frame, by which files of observations may list it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w{1,64}", self.name):

@@ -96,7 +96,7 @@ def _prepare(problem: str, settings: dict[str, Any], reserved: Collection[str]) 
 
 
 def import_(
-    source: Annotated[Path, Argument(help="A hippyflow folder, an .npz file or an HDF5 file.")],
+    source: Annotated[Path, Argument(help="A hippyflow folder, or an .npz, HDF5 or MATLAB file.")],
     out: options.Out,
     set_: options.Set = None,
     config: options.Config = None,
@@ -108,3 +108,14 @@ def import_(
     with progress_display() as progress:
         data = import_dataset(source, out, settings=settings, progress=progress)
     say(f"{out} holds {len(data)} samples {'with' if data.has_jacobians else 'without'} Jacobians.")
+    for side, space in (
+        ("Input", data.description.parameters),
+        ("Output", data.description.outputs),
+    ):
+        for part in () if space.is_anonymous else space:
+            grid = (
+                f", on a grid of {' x '.join(str(len(axis)) for axis in part.axes)}"
+                if part.axes
+                else ""
+            )
+            say(f"{side} {part.name}: {part.summary}{grid}.")

@@ -1,8 +1,7 @@
 """`dinokit infer` and `propagate`."""
 
-import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -64,9 +63,9 @@ def infer(
         model, correct, rest, InferenceSettings.model_fields, device=device, network=network
     )
     about = Models(first, truth, None)
-    sensors = about.description.output_coordinates
-    data = read_observations(observations, about.output_size, sensors=sensors, column=column)
-    sigma = _read_noise(noise, observations, len(data), sensors)
+    outputs = about.description.outputs or about.output_size
+    data = read_observations(observations, outputs, noise=noise, column=column)
+    sigma = data.noise and data.noise.deviations
     inversion = Inversion(first, correct=truth, prior=models.load_prior(prior, about))
     _require_writable(out)
     with progress_display() as progress:
@@ -125,24 +124,6 @@ def propagate(
     show_record(found.summary, as_json=as_json)
     if not as_json:
         say(f"The statistics are in {out / STATISTICS}, with a plot in {out / 'plots'}.")
-
-
-def _read_noise(text: str, observations: Path, size: int, sensors: Any) -> Any:
-    from dinokit.data import InputError
-    from dinokit.data.readers.observations import checked_noise, read_noise
-
-    try:
-        numbers = [float(word) for word in re.split(r"[,;\s]+", text.strip("[] "))]
-    except ValueError:
-        if not (path := Path(text)).is_file():
-            raise InputError(
-                f"--noise {text} is neither a number nor a file. Give the standard deviation in "
-                "the observations' units, such as 0.01."
-            ) from None
-        return read_noise(
-            path, size, sensors=sensors, beside_observations=path.samefile(observations)
-        )
-    return checked_noise(numbers, size)
 
 
 def _require_writable(out: Path) -> None:

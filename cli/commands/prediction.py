@@ -14,7 +14,10 @@ _Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it is 
 def predict(
     model: models.ModelOrProblem,
     parameters: Annotated[
-        Path, Argument(help="A .npy, .npz, HDF5 or CSV file with a row per sample, or a dataset.")
+        Path,
+        Argument(
+            help="Arrays or a table with a row per sample, a .vtu or .xdmf file, or a dataset."
+        ),
     ],
     out: Annotated[Path, Option(help="A folder, or one .h5, .npz, .npy or .csv file.")],
     jacobians: Annotated[bool, Option("--jacobians", help="Also write the Jacobians.")] = False,
@@ -22,7 +25,7 @@ def predict(
         bool | None,
         Option(help="Write ParaView files to the folder.", show_default="if outputs are a field"),
     ] = None,
-    array: Annotated[str | None, Option(help="The array of PARAMETERS to read.")] = None,
+    array: Annotated[str | None, Option(help="The array or field of PARAMETERS to read.")] = None,
     overwrite: _Overwrite = False,
     device: options.Device = None,
     network: options.Network = None,
@@ -41,9 +44,9 @@ def predict(
     settings = options.read_settings(None, set_)
     function = models.load_models(model, None, settings, (), device=device, network=network)[0]
     about = Models(function, None, None)
-    nodes = about.description.parameter_coordinates
+    space = about.description.parameters or about.parameter_size
     with (
-        open_parameter_rows(parameters, about.parameter_size, nodes=nodes, array=array) as rows,
+        open_parameter_rows(parameters, space, array=array) as rows,
         progress_display() as progress,
     ):
         write_predictions(

@@ -1,11 +1,13 @@
 """The arrays of a user's HDF5 file, which may be links, virtual or only partly written."""
 
 import os
-from collections import deque
+import re
+from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from dinokit.data.store.hdf5 import open_unlocked
 from dinokit.data.support.errors import InputError
@@ -35,23 +37,52 @@ def hdf5_entries(file: h5py.File) -> dict[str, Any]:
     return entries
 
 
-def require_written(array: h5py.Dataset, label: str) -> None:
+class Stacked:
+    """The arrays of one name in numbered groups, each of which holds one sample."""
+
+    def __init__(self, members: list[h5py.Dataset]) -> None:
+        self.members, self.dtype = members, members[0].dtype
+        self.shape = (len(members), *members[0].shape)
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        rows, *rest = key if isinstance(key, tuple) else (key,)
+        return np.array([member[tuple(rest)] for member in self.members[rows]])
+
+
+def with_stacks(entries: dict[str, Any]) -> dict[str, Any]:
+    """Put `data` before the arrays `0000/data`, `0001/data` and so on, as PDEBench has them."""
+    groups: dict[str, dict[int, Any]] = defaultdict(dict)
+    for name, entry in entries.items():
+        if found := re.fullmatch(r"(?:sample_?)?(\d+)/(.+)", name):
+            groups[found[2]][int(found[1])] = entry
+    stacks: dict[str, Any] = {}
+    numbers = sorted(set().union(*groups.values()))
+    for name, members in groups.items():
+        kinds = {e.shape if isinstance(e, h5py.Dataset) else None for e in members.values()}
+        if len(members) == len(numbers) and len(kinds) == 1 and None not in kinds:
+            stacks[name] = Stacked([members[number] for number in numbers])
+        else:
+            stacks[name] = "is not in every numbered group with the same shape. Complete the file"
+    return stacks | entries
+
+
+def require_written(array: h5py.Dataset, label: str, *, axis: int = 0) -> None:
     """Refuse an array with rows that hold nothing, for which HDF5 would give zeros."""
     if array.ndim == 0 or array.size == 0:
         return
-    done = 0
-    for start, stop in sorted(_written_rows(array, label)):
+    done, axis = 0, axis if array.chunks else 0
+    for start, stop in sorted(_written_rows(array, label, axis)):
         if start > done:
             break
         done = max(done, stop)
-    if done < array.shape[0]:
+    if done < array.shape[axis]:
         raise InputError(
             f"{label} claims the shape {array.shape}, but row {done} was never written. Finish "
             "the file, or cut the array to the rows that it has."
         )
 
 
-def _written_rows(array: h5py.Dataset, label: str) -> set[tuple[int, int]]:
+def _written_rows(array: h5py.Dataset, label: str, axis: int) -> set[tuple[int, int]]:
     """Return the start and stop of each run of rows that has any storage."""
     count = array.shape[0]
     if array.is_virtual:
@@ -59,8 +90,8 @@ def _written_rows(array: h5py.Dataset, label: str) -> set[tuple[int, int]]:
         return {_mapped_rows(array, plan, n, label) for n in range(plan.get_virtual_count())}
     if array.chunks:
         starts: set[int] = set()
-        array.id.chunk_iter(lambda chunk: starts.add(chunk.chunk_offset[0]))
-        return {(start, start + array.chunks[0]) for start in starts}
+        array.id.chunk_iter(lambda chunk: starts.add(chunk.chunk_offset[axis]))
+        return {(start, start + array.chunks[axis]) for start in starts}
     size = array.id.get_storage_size()
     if array.external and all(Path(name).is_file() for name, _, _ in array.external):
         size = sum(min(n, Path(name).stat().st_size - at) for name, at, n in array.external)

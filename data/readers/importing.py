@@ -1,6 +1,7 @@
 """Turning hippyflow's folders and plain array files into datasets."""
 
 import contextlib
+import math
 import os
 import shutil
 import tempfile
@@ -12,28 +13,47 @@ import numpy as np
 
 from dinokit.data.description import Description
 from dinokit.data.readers.arrays import Arrays, given_arrays, open_arrays
+from dinokit.data.readers.grids import Grids
 from dinokit.data.readers.hippyflow import hippyflow_source
+from dinokit.data.readers.selections import Selection, selections
 from dinokit.data.readers.sources import Source, finite, shaped
+from dinokit.data.space import Space
 from dinokit.data.store.dataset import Dataset, open_dataset
 from dinokit.data.store.header import HEADER_NAME, Header, write_header
-from dinokit.data.store.lazy import row_slices
+from dinokit.data.store.lazy import LazyArray, row_slices
 from dinokit.data.store.shards import ShardWriter
 from dinokit.data.support.errors import InputError
 from dinokit.data.support.files import PARTIAL, require_own_folder
+from dinokit.data.support.limits import LARGEST, require_at_most
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.data.support.settings import Settings
 
 
 class ImportSettings(Settings):
-    """The names of the arrays in a plain file, and how to store the Jacobians."""
+    """The names of the arrays in a plain file, what their axes are, and how to store Jacobians.
+
+    Example:
+        >>> ImportSettings(parameters="u[:, 0]", outputs="u[:, 1:]", output_axes="ntx").jacobians
+        'jacobians'
+    """
 
     parameters: str = "parameters"
+    """An array, a piece such as `u[:, 0]`, or several with commas between them."""
     outputs: str = "outputs"
+    """The same for the outputs."""
     jacobians: str = "jacobians"
-    """Need not exist under its default name."""
+    """Need not exist under its default name. "none" reads none."""
     parameter_coordinates: str = "parameter_coordinates"
-    """Need not exist under its default name."""
+    """The array of nodes (dM, dimension). Need not exist under its default name."""
+    output_coordinates: str = "output_coordinates"
+    """The same for the outputs' nodes or sensors."""
+    parameter_axes: str | None = None
+    """A letter for each axis of the arrays, as in "ncxy": n for samples, c for channels, t for
+    time, and x, y and z. Left out, they are found from the coordinates and the shapes."""
+    output_axes: str | None = None
+    """The same for the outputs."""
     jacobian_dtype: Literal["float32", "float64"] = "float32"
+    """The precision in which Jacobians are stored."""
 
 
 def import_dataset(
@@ -42,13 +62,27 @@ def import_dataset(
     *,
     settings: ImportSettings | None = None,
     progress: Progress = no_progress,
+    **changes: Any,
 ) -> Dataset:
     """Copy samples into a new dataset, which appears whole or not at all.
 
-    `source` is a folder that hippyflow wrote, an `.npz` or HDF5 file, or a mapping of arrays.
-    Plain arrays are (N, dM), (N, dQ) and, if present, (N, dQ, dM).
+    Arrays are flat, (N, dM) and (N, dQ), or grids such as (N, H, W) and (N, C, H, W), which become
+    parts with coordinates. Jacobians, if there are any, are (N, dQ, dM).
+
+    Args:
+        source: A folder that hippyflow wrote, an `.npz`, HDF5 or MATLAB file, or a mapping.
+        out: A new or empty folder.
+        settings: The names and axes of the arrays.
+        progress: Called with a label, the samples done and their total.
+        changes: Any of the settings, as keywords.
+
+    Example:
+        >>> a = np.random.default_rng(0).random((10, 16, 16))
+        >>> data = import_dataset({"a": a, "u": a.cumsum(1)}, "grids", parameters="a", outputs="u")
+        >>> len(data), data.description.outputs
+        (10, Space([<Part u: a field of 256 values>]))
     """
-    settings, out = settings or ImportSettings(), Path(out)
+    settings, out = (settings or ImportSettings()).replace(**changes), Path(out)
     require_own_folder(out, HEADER_NAME, "dataset")
     if (out / HEADER_NAME).exists():
         raise InputError(f"{out} already holds a dataset. Give a new or empty folder.")
@@ -114,24 +148,83 @@ def _first_not_finite(block: np.ndarray) -> int | None:
 
 
 def _plain(arrays: Arrays, settings: ImportSettings) -> Source:
-    def get(key: str, *shape: int | str, read: Any = shaped) -> Any:
-        remedy = f"Name the right one with --set {key}=NAME."
-        return read(arrays, getattr(settings, key), *shape, remedy=remedy)
-
-    def is_given(key: str) -> bool:
-        return getattr(settings, key) != key or arrays.find(key) is not None
-
-    parameters = get("parameters", "N", "dM")
-    count, size = parameters.shape
-    outputs = get("outputs", count, "dQ")
-    jacobians, nodes = None, None
-    if is_given("jacobians"):
-        jacobians = get("jacobians", count, outputs.shape[1], size)
-    elif unused := [name for name, shape in arrays.shapes.items() if len(shape) == 3]:
-        raise InputError(
-            f"{arrays.path} has no array named 'jacobians'. If {unused[0]!r} holds them, add "
-            f"--set jacobians={unused[0]}. If not, save the file without it."
+    sides = {
+        side: selections(
+            arrays, getattr(settings, f"{side}s"), getattr(settings, f"{side}_axes"), f"{side}s"
         )
-    if is_given("parameter_coordinates"):
-        nodes = get("parameter_coordinates", size, "dimension", read=finite)
-    return Source(parameters, outputs, jacobians, Description(nodes))
+        for side in ("parameter", "output")
+    }
+    used = [*sides["parameter"], *sides["output"]]
+    grids, count = Grids(arrays, used), used[0].shape[0]
+    for own in used:
+        if own.shape[0] != count:
+            raise InputError(
+                f"{own.name} in {arrays.path} has the shape {own.shape}, and must be ({count}, "
+                f"dQ) or another with {count} samples, as {used[0].name} has. If the samples lie "
+                "along another axis, say so as in --set parameter_axes=xyn --set output_axes=xyn."
+            )
+    require_at_most(count, LARGEST.samples, "samples")
+    inputs, outputs = (_space(arrays, settings, side, own, grids) for side, own in sides.items())
+    m, q = (_joined(chosen, count) for chosen in sides.values())
+    about = Description(parameters=inputs, outputs=outputs)
+    return Source(m, q, _jacobians(arrays, settings, used, m, q), about)
+
+
+def _space(
+    arrays: Arrays,
+    settings: ImportSettings,
+    side: str,
+    chosen: list[Selection],
+    grids: Grids,
+) -> Space | None:
+    """Return what a side's entries are. One flat array stays unnamed: it may mix units."""
+    key, size = f"{side}_coordinates", sum(math.prod(own.shape[1:]) for own in chosen)
+    name, points = getattr(settings, key), None
+    if name != key or arrays.find(key) is not None:
+        shape = arrays.pick(name, remedy=f"Name the right one with --set {key}=NAME.").shape
+        points = finite(arrays, name, *shape)
+        points = points.reshape(-1, 1 if points.ndim == 1 or shape == (1, size) else shape[-1])
+    if points is not None and len(points) == size and len(chosen) == 1 and not chosen[0].letters:
+        return getattr(Description(points, output_coordinates=points), f"{side}s")
+    count = None if points is None else len(points)
+    named = [grids.named(own, count, f"{side}_axes") for own in chosen]
+    if points is not None and not any("p" in own.letters for own in named):
+        raise InputError(
+            f"{name} in {arrays.path} has the shape {shape}, and must be ({size}, dimension)."
+        )
+    is_flat = len(named) == 1 and not named[0].letters.strip("-")
+    return None if is_flat else grids.space(named, points)
+
+
+def _joined(chosen: list[Selection], count: int) -> LazyArray:
+    size = sum(math.prod(own.shape[1:]) for own in chosen)
+    return LazyArray(
+        (count, size),
+        np.dtype(np.float64),
+        lambda rows: np.hstack([own.read(rows) for own in chosen]),
+    )
+
+
+def _jacobians(
+    arrays: Arrays, settings: ImportSettings, used: list[Selection], m: LazyArray, q: LazyArray
+) -> LazyArray | None:
+    shape = (len(m), q.shape[1], m.shape[1])
+    if settings.jacobians == "none":
+        return None
+    if settings.jacobians != "jacobians" or arrays.find("jacobians") is not None:
+        remedy = "Name the right one with --set jacobians=NAME."
+        stored = arrays.pick(settings.jacobians, remedy=remedy)
+        if len(used) == 2 and stored.shape == used[1].shape + used[0].shape[1:]:
+            return LazyArray(shape, stored.dtype, lambda rows: stored[rows].reshape(-1, *shape[1:]))
+        return shaped(arrays, settings.jacobians, *shape)
+    are_flat = all(len(own.lengths) == 1 for own in used)
+    for name, own in arrays.shapes.items():
+        is_like = (are_flat and len(own) == 3) or (
+            len(own) > 2 and math.prod(own) == math.prod(shape)
+        )
+        if is_like and name not in [selection.name for selection in used]:
+            raise InputError(
+                f"{arrays.path} has no array named 'jacobians'. If {name!r} holds them, add "
+                f"--set jacobians={name}. If not, add --set jacobians=none."
+            )
+    return None

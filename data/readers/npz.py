@@ -52,6 +52,8 @@ class _Member:
     def __getitem__(self, rows: Any) -> np.ndarray:
         if self._whole is not None:
             return self._whole[rows]
+        if isinstance(rows, tuple):
+            raise ValueError("a large compressed array must have its samples along its first axis")
         first, stop, _ = rows.indices(self.shape[0])
         row_bytes = self._bytes // self.shape[0]
         self._stream.seek(self._start + first * row_bytes)

@@ -1,174 +1,216 @@
-"""Observations and their noise: one value for each sensor, from an array or a user's file."""
+"""Observations and their noise, from a user's table or array file."""
 
 import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
-from dinokit.data.readers.arrays import is_table, open_arrays
-from dinokit.data.readers.columns import (
-    AXES,
-    column_names,
-    counts_rows,
-    is_label,
-    is_remark,
-    numbered,
-)
-from dinokit.data.readers.matching import match_points
+from dinokit.data.description import Description
+from dinokit.data.noise import Noise
+from dinokit.data.readers import units
+from dinokit.data.readers.arrays import is_table
+from dinokit.data.readers.observed_arrays import array_tables, covariance_in, flat_table
+from dinokit.data.readers.placing import at_given_points, at_named_points, place
+from dinokit.data.readers.points import read_points
+from dinokit.data.readers.readings import RELATIVE, Layout, Readings
 from dinokit.data.readers.tables import Table
+from dinokit.data.space import Part, Space
 from dinokit.data.support.errors import InputError
 
-_VALUE_NAMES = ("observations", "observation", "observed", "obs", "value", "values")
-_VALUE_NAMES_TOO = ("measurement", "measured", "reading", "data", "outputs", "output")
-_NOISE_NAMES = ("noise", "sigma", "std", "sd", "stddev", "noise_std", "uncertainty")
-_OBSERVATION_NAMES = (*_VALUE_NAMES, *_VALUE_NAMES_TOO)
+type _Path = str | os.PathLike[str]
 
 
-def checked_observations(values: ArrayLike, size: int | None, source: str = "") -> np.ndarray:
-    """Return `size` finite observations as a vector. `source` says where they came from."""
-    vector = _vector(values, f"observations{source}")
-    if size is not None and len(vector) != size:
-        raise InputError(
-            f"There are {len(vector)} observations{source}, and the model has {size} outputs. "
-            "Give one value for each sensor, in the model's order."
-        )
-    if not (finite := np.isfinite(vector)).all():
-        place = int(np.argmin(finite))
-        raise InputError(
-            f"Observation {place + 1} of {len(vector)}{source} is {_spelt(vector[place])}, and "
-            "must be finite. To pass over a sensor, give it any value and a very large noise."
-        )
-    return vector
+@dataclass(frozen=True, eq=False)
+class Observations:
+    """What `read_observations` found. Where an array is wanted, it stands for its `values`."""
 
+    values: np.ndarray
+    """One for each entry of `space`, and NaN where nothing was observed."""
+    noise: Noise | None
+    """Their errors, if these were given or the file has them."""
+    space: Space
+    """The model's outputs or, for points anywhere in a field, its parts at those points."""
+    matrix: scipy.sparse.csr_array | None = None
+    """The map from the model's outputs to `space`, unless the two are the same."""
 
-def checked_noise(values: ArrayLike, size: int, source: str = "") -> np.ndarray:
-    """Return `size` positive standard deviations, from one number or from that many."""
-    vector = _vector(values, f"noise values{source}")
-    if len(vector) not in (1, size):
-        raise InputError(
-            f"There are {len(vector)} noise values{source} for {size} observations. Give one "
-            "standard deviation, with a decimal point, or one for each sensor."
-        )
-    if not (usable := np.isfinite(vector) & (vector > 0)).all():
-        place = int(np.argmin(usable))
-        which = f" of sensor {place + 1} of {size}" if len(vector) > 1 else ""
-        raise InputError(
-            f"The noise{which}{source} is {_spelt(vector[place])}. It is a standard deviation, "
-            "and must be positive and finite."
-        )
-    return np.broadcast_to(vector, size).copy()
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype=dtype, copy=copy)
 
 
 def read_observations(
-    path: str | os.PathLike[str],
-    size: int | None = None,
+    path: _Path,
+    outputs: Space | int,
     *,
-    sensors: np.ndarray | None = None,
+    noise: ArrayLike | _Path | Mapping[str, Any] | None = None,
+    sensors: ArrayLike | _Path | None = None,
     column: str | None = None,
-) -> np.ndarray:
-    """Read a bare column or row, a table with a header, or a `.npy`, `.npz` or HDF5 file.
+) -> Observations:
+    """Read measurements from CSV, `.xlsx`, `.npy`, `.npz`, HDF5 or MATLAB, in the model's order.
 
-    A table's rows may come in any order if it has the coordinates of `sensors` as x, y and z, or a
-    column that numbers them. `column` names the column or array to read.
+    Each value goes where its coordinates, sensor, time, experiment, component and part say. An
+    empty cell or an omitted row is a missing observation.
+
+    Args:
+        path: The file.
+        outputs: The model's `description.outputs`, or their number.
+        noise: A standard deviation, one for each value, a covariance matrix, a percentage such as
+            `"2%"`, one of these for each part by name, or a file. Left out, it is the file's own
+            column `sigma`, if there is one.
+        sensors: A file with the sensors' names and coordinates, for observations that have only
+            the names. If `outputs` is a number, it may be the coordinates of each.
+        column: The column or array with the values, where several could be.
+
+    Example:
+        >>> heads = Space([Part("head", 3, points=np.array([[0.0], [1.0], [2.0]]))])
+        >>> _ = Path("heads.csv").write_text("x,head (m),sigma (mm)\\n2,7.5,20\\n0,8.1,10\\n")
+        >>> found = read_observations("heads.csv", heads)
+        >>> found.values, found.noise.deviations
+        (array([8.1, nan, 7.5]), array([0.01,  nan, 0.02]))
     """
-    names = _OBSERVATION_NAMES if column is None else (column.strip().lower(),)
-    values = _read(Path(path), names, size, sensors, guess=column is None)
-    return checked_observations(values, size, f" in {path}")
+    path = Path(path)
+    outputs, names = _with_sensors(outputs, sensors)
+    layouts = _layouts(path, outputs, names, column=column)
+    groups = _at(names, [readings for layout in layouts for readings in layout.values()])
+    space, matrix = at_given_points(groups, outputs)
+    values, named = place(groups, space)
+    if np.isnan(values).all():
+        raise InputError(f"{path} has no values: all its cells for them are empty.")
+    _require_one_unit(named, space, path)
+    source = _noise_file(noise)
+    if noise is not None and source is None:
+        given = _spelt_noise(noise, values, space)
+    elif (given := covariance_in(source or path, space, alone=not _is_same(source, path))) is None:
+        if source is not None and not source.samefile(path):
+            layouts = _layouts(source, space, names, column=None, is_noise=True)
+        alone = not _is_same(source, path)
+        groups = _at(names, [own for layout in layouts for own in layout.noise(alone=alone)])
+        if not groups and source is not None:
+            raise layouts[0].no_noise()
+        if groups:
+            given = _converted(*place(groups, space, spread=True), values, named, source or path)
+    known = None if given is None else Noise(given, space.size, missing=np.isnan(values))
+    return Observations(values, known, space, matrix)
 
 
-def read_noise(
-    path: str | os.PathLike[str],
-    size: int,
-    *,
-    sensors: np.ndarray | None = None,
-    beside_observations: bool = False,
-) -> np.ndarray:
-    """Read standard deviations as `read_observations` reads values.
-
-    In the file of the observations they must have a name, such as noise or sigma.
-    """
-    values = _read(Path(path), _NOISE_NAMES, size, sensors, guess=not beside_observations)
-    return checked_noise(values, size, f" in {path}")
+def _is_same(source: Path | None, path: Path) -> bool:
+    return source is None or source.samefile(path)
 
 
-def _read(
-    path: Path, known: tuple[str, ...], size: int | None, sensors: np.ndarray | None, *, guess: bool
-) -> np.ndarray:
-    """Read what has one of the `known` names or else, with `guess`, the only values there are."""
-    if not is_table(path):
-        with open_arrays(path) as arrays:
-            return arrays.pick(*known, *(arrays.lone_name() if guess else []))[:]
-    names = column_names(text := Table(path))
-    chosen = [name for name in known if name in names][:1]
-    if not chosen and guess:
-        is_line = sensors is not None and sensors.shape[1] == 1  # Then y may be the value.
-        skipped = (*AXES[: 1 if is_line else 3], *(() if known is _NOISE_NAMES else _NOISE_NAMES))
-        chosen = [n for n in names if not (is_label(n) or is_remark(n) or n in skipped)]
-    if len(chosen) == 1 and names.count(chosen[0]) == 1:
-        if chosen[0].startswith("var") and known is _NOISE_NAMES:
-            raise InputError(f"{path} has variances. Give their square roots, in a column noise.")
-        values = text.numbers(chosen)[:, 0]
-        return values[_row_order(text, [n for n in names if n != chosen[0]], len(values), sensors)]
-    if guess and not names:
-        return _bare(path, text.numbers(), size)
-    if guess and chosen and len(table := text.numbers(numbered(chosen, size))) == 1:
-        return table[0]  # A column for each sensor.
-    if not names and known is not _NOISE_NAMES and (table := text.numbers(known)).shape[1] == 1:
-        return table[:, 0]
-    remedy = "Call one noise" if known is _NOISE_NAMES else "Choose one with --column"
-    found = f"Its columns are {', '.join(map(repr, names))}" if names else "It names no columns"
-    raise InputError(f"{path} has no single column named {known[0]!r}. {found}. {remedy}.")
+def _with_sensors(outputs: Space | int, sensors: Any) -> tuple[Space, dict[str, np.ndarray]]:
+    """Return the outputs as a space, and the point of each sensor that a file names."""
+    space = outputs if isinstance(outputs, Space) else Space([Part("q", outputs)], True)
+    if isinstance(sensors, str | os.PathLike):
+        known = [p.shape[1] for part in space if (p := (part.nodal or part).points) is not None]
+        if not known:
+            raise InputError(f"The model has no coordinates to match those in {sensors}.")
+        places, names = read_points(sensors, known[0])
+        if names is None:
+            raise InputError(f"{sensors} names no sensors. Give each its own name, in a column.")
+        return space, dict(zip(names, places, strict=True))
+    points = space.coordinates if sensors is None else np.asarray(sensors, dtype=np.float64)
+    if points is not None and len(points) != space.size:
+        raise InputError(f"There are {len(points)} sensors for {space.size} outputs.")
+    # Training may have split one unnamed quantity into parts, which a file cannot know.
+    if points is not None and space.is_anonymous and not space.has_fields:
+        return Description(output_coordinates=points).sized(1, 1).outputs, {}
+    is_split = space.is_anonymous and len(space.parts) > 1
+    return Space([Part("q", space.size)], True) if is_split else space, {}
 
 
-def _bare(path: Path, table: np.ndarray, size: int | None) -> np.ndarray:
-    """Read one row or one column, which another that counts the sensors may go with."""
-    for lines in (table, table.T):
-        if len(lines) == 1:
-            return lines[0]
-        if len(lines) == 2 and counts_rows(lines[0]) and table.size != size:
-            return lines[1]
-    raise InputError(
-        f"{path} has {len(table)} rows of {table.shape[1]} numbers, and must have one value for "
-        "each sensor. Give one column or one row, with a point for decimals, or a header that "
-        "calls one column value."
-    )
+def _layouts(
+    path: Path, space: Space, names: Any, *, column: str | None, is_noise: bool = False
+) -> list[Layout]:
+    if is_table(path):
+        table = Table.read(path, "noise" if is_noise else "observations")
+        return [Layout(flat_table(table, space), space, column=column, names=names)]
+    return [Layout(table, space) for table in array_tables(path, space, column, is_noise)]
 
 
-def _row_order(
-    text: Table, names: list[str], count: int, sensors: np.ndarray | None
-) -> np.ndarray | slice:
-    """Return the row of each sensor, by its coordinates or else by its number."""
-    if sensors is not None and count == len(sensors):
-        axes = list(AXES[: sensors.shape[1]])
-        if all(names.count(axis) == 1 for axis in axes):
-            if (order := match_points(text.numbers(axes), sensors)) is None:
-                raise InputError(
-                    f"The columns {', '.join(axes)} of {text.path} are not the model's sensors, "
-                    f"of which the first is at {sensors[0].round(6).tolist()}. Correct them, or "
-                    "leave them out and give the rows in the model's order."
-                )
-            return order
-    for name in names:
-        if is_label(name) and names.count(name) == 1:
-            try:
-                numbers = text.numbers([name])[:, 0]
-            except InputError:
-                continue  # The labels are words.
-            if counts_rows(np.sort(numbers)):
-                return np.argsort(numbers)
-    return slice(None)
+def _at(names: dict[str, np.ndarray], groups: list[Readings]) -> list[Readings]:
+    return [at_named_points(readings, names) for readings in groups] if names else groups
 
 
-def _vector(values: ArrayLike, what: str) -> np.ndarray:
+def _require_one_unit(named: np.ndarray, space: Space, path: Path) -> None:
+    for part in space:
+        first, *others = sorted(set(named[part.entries]) - {""}) or [""]
+        if other := next((u for u in others if units.factor(u, first) not in (1, None)), None):
+            raise InputError(
+                f"{path} has values of one output in both {first} and {other}. Give all in the "
+                "model's unit."
+            )
+
+
+def _noise_file(noise: Any) -> Path | None:
+    is_named = isinstance(noise, os.PathLike) or (isinstance(noise, str) and os.path.isfile(noise))  # noqa: PTH113
+    if is_named and not Path(noise).is_file():
+        raise InputError(f"There is no file {noise}.")
+    return Path(noise) if is_named else None
+
+
+def _spelt_noise(noise: Any, values: np.ndarray, space: Space | None) -> Any:
+    """Read a text such as "0.01", "0.01,0.02", "2%" or "pressure=100,flux=2%"."""
+    if isinstance(noise, str) and "=" in noise:
+        noise = dict(re.findall(r"(\w+)\s*=\s*([^=]*?)(?=[,;\s]+\w+\s*=|$)", noise))
+    if isinstance(noise, Mapping) and space is not None:
+        parts = space.split(values)
+        unobserved = {name: np.nan for name, own in parts.items() if np.isnan(own).all()}
+        given = {n: _spelt_noise(own, parts[space[n].name], None) for n, own in noise.items()}
+        return space.join(unobserved | given)
+    if not isinstance(noise, str):
+        return noise
     try:
-        array = np.asarray(np.ma.filled(np.ma.asarray(values).astype(np.float64), np.nan))
+        if noise.rstrip().endswith("%"):
+            return float(noise.rstrip()[:-1]) / 100 * np.abs(values)
+        return [float(word) for word in re.split(r"[,;\s]+", noise.strip("[] "))]
+    except ValueError:
+        raise InputError(
+            f"The noise {noise} is neither a number nor a file. Give the standard deviation in "
+            "the observations' units, such as 0.01, or a share of each value, such as 2%."
+        ) from None
+
+
+def _converted(
+    sigma: np.ndarray, ours: np.ndarray, values: np.ndarray, theirs: np.ndarray, path: Path
+) -> np.ndarray:
+    """Return standard deviations in the units of their values."""
+    observed = ~np.isnan(values)
+    for unit, target in set(zip(ours[observed], theirs[observed], strict=True)):
+        own = (ours == unit) & (theirs == target)
+        if unit == RELATIVE or (unit in _PERCENT and target not in _PERCENT):
+            sigma[own] *= np.abs(values[own]) / 100
+        elif unit:
+            if (factor := units.factor(unit, target)) is None or (not target and factor != 1):
+                cause = f"its values in {target}" if target else "its values name no unit"
+                raise InputError(
+                    f"The noise in {path} is in {unit}, and {cause}. Give both in one unit, and "
+                    f"name it in both headings or in neither."
+                )
+            sigma[own] *= factor
+    return sigma
+
+
+_PERCENT = ("%", "pct", "percent")
+
+
+def checked_observations(values: ArrayLike, size: int | None) -> np.ndarray:
+    """Return a caller's `size` finite observations as a vector."""
+    try:
+        array = np.ma.filled(np.ma.asarray(values).astype(np.float64), np.nan)
     except TypeError, ValueError:
-        raise InputError(f"The {what} must be numbers, not {values!r:.60}.") from None
-    if array.size == 0 or array.squeeze().ndim > 1:
-        raise InputError(f"The {what} have the shape {array.shape}. Give one row or one column.")
-    return array.ravel()
-
-
-def _spelt(number: float) -> str:
-    return "NaN" if np.isnan(number) else f"{number:g}"
+        raise InputError(f"The observations must be numbers, not {values!r:.60}.") from None
+    if array.squeeze().ndim > 1 or array.size != (size or array.size or 1):
+        raise InputError(
+            f"There are {' x '.join(map(str, array.shape)) or 1} observations, and the model has "
+            f"{size} outputs. Give one row or column, in the model's order."
+        )
+    if not (finite := np.isfinite(vector := array.ravel())).all():
+        raise InputError(
+            f"Observation {np.argmin(finite) + 1} of {len(vector)} is NaN or infinite."
+        )
+    return vector

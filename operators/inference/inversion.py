@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from dinokit.data.gaussian import GaussianPrior
 from dinokit.data.model import Model
-from dinokit.data.readers.observations import checked_noise, checked_observations
+from dinokit.data.noise import Noise
+from dinokit.data.readers.observations import checked_observations
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.inference.coordinates import Coordinates
 from dinokit.operators.inference.curvature import spectrum
@@ -81,7 +82,7 @@ class Inversion:
         s, start = InferenceSettings(**settings), time.perf_counter()
         s.require_used()
         data = checked_observations(_as_array(observations), self._models.output_size)
-        sigma = checked_noise(_as_array(noise), len(data))
+        sigma = Noise(_as_array(noise), len(data)).deviations
         rng = np.random.default_rng(s.seed)
         with torch.inference_mode(False), torch.autocast(self._device_type, enabled=False):
             misfit, at, summary = self._find_map(data, sigma, s)

@@ -17,12 +17,11 @@ from mpi4py import MPI
 
 from dinokit.data import InputError
 from dinokit.data.readers.meshes import read_mesh_file
-from dinokit.data.readers.meshes.content import Block, Group
+from dinokit.data.readers.meshes.content import VERTEX_ORDER, Block, Group
 from dinokit.data.readers.meshes.groups import groups_of
 
 _CELLS = {"line": "interval", "triangle": "triangle", "quad": "quadrilateral"}
 _CELLS |= {"tetra": "tetrahedron", "hexahedron": "hexahedron"}
-_VERTEX_ORDER = {"quad": [0, 1, 3, 2], "hexahedron": [0, 1, 3, 2, 4, 5, 7, 6]}
 _FLAT = 1e-6  # Of the mesh's extent. Many files hold only six or seven digits.
 
 
@@ -136,7 +135,7 @@ def _in_fenicsx_order(
     where it lies.
     """
     linear, count = _lagrange(shape, 1).basix_element, nodes.shape[1]
-    order = _VERTEX_ORDER.get(shape, list(range(linear.dim)))
+    order = VERTEX_ORDER.get(shape, list(range(linear.dim)))
     if count == linear.dim:
         return 1, nodes[:, order], x
     is_hollow = (shape, count) in (("quad", 8), ("hexahedron", 20))
@@ -157,7 +156,7 @@ def _in_fenicsx_order(
 def _with_centres(shape: str, nodes: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Add the nodes in the faces and cells that those of 8 or 20 nodes lack. No shape changes."""
     full, count = _lagrange(shape, 2).basix_element, nodes.shape[1]
-    values = basix.ufl.element("S", _CELLS[shape], 2).tabulate(0, full.points)[0]
+    values = np.asarray(basix.ufl.element("S", _CELLS[shape], 2).tabulate(0, full.points))[0]
     centres = values[count:] @ np.linalg.inv(values[:count]) @ x[nodes]
     for entities in basix.topology(full.cell_type)[2:]:
         labels = _labels(nodes[:, entities].reshape(len(nodes) * len(entities), -1))
@@ -199,7 +198,8 @@ def _tagged(mesh: Mesh, node_of_vertex: np.ndarray, groups: list[Group], path: P
             name = f"{name}:{dimension}"
         if name:
             numbers[name], numbers._members[name] = number, (dimension, entities)
-    return TaggedMesh(mesh, *(_mesh_tags(mesh, d, tagged[d]) for d in (top, top - 1)), numbers)
+    cell_tags, facet_tags = (_mesh_tags(mesh, d, tagged[d]) for d in (top, top - 1))
+    return TaggedMesh(mesh, cell_tags, facet_tags, numbers)
 
 
 def _find_members(

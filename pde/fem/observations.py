@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dinokit.data import InputError, Part
-from dinokit.data.readers.tables import read_table
+from dinokit.data.readers.points import read_points
 from dinokit.pde.fem.assembly import assemble_vector
 from dinokit.pde.fem.locating import locate, point_values
 from dinokit.pde.fem.pieces import Piece, State
@@ -86,7 +86,7 @@ class Sensors:
     def _read(self, dimension: int) -> np.ndarray:
         given = self._points
         if isinstance(given, str | os.PathLike):
-            points, source = read_table(given, "xyz"[:dimension]), f" in {given}"
+            points, source = read_points(given, dimension)[0], f" in {given}"
         else:
             try:
                 points, source = np.array(given, dtype=np.float64), ""

@@ -91,9 +91,7 @@ def prepare_sampler(
         settings = settings.replace(output_rank=_FIELD_RANK)
     if settings.parameters is not None:
         path = Path(settings.parameters)
-        nodes = description.parameter_coordinates
-        size = description.parameters.size if description.parameters else None
-        supplied = stack.enter_context(open_parameter_rows(path, size, nodes=nodes))
+        supplied = stack.enter_context(open_parameter_rows(path, description.parameters))
         if wanted.stop > len(supplied):
             raise InputError(f"{path} has {len(supplied)} samples, and {wanted.stop} are needed.")
         # The samples are not the prior's, so its covariance would weigh the errors wrongly.

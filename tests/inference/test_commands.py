@@ -82,7 +82,7 @@ def test_a_prior_from_samples(command, model, toy_data, observed, tmp_path):
         ("2\n" * 6, ["--noise", "-0.1"], "must be positive"),
         ("2\n" * 6, ["--noise", "nan"], "is NaN"),
         ("2\n" * 6, ["--noise", "0,01"], "decimal point"),
-        ("2\n" * 6, ["--noise", "1%"], "neither a number nor a file"),
+        ("2\n" * 6, ["--noise", "1 cm"], "neither a number nor a file"),
         ("2\n" * 6, ["--method", "mcm"], "'mcmc'"),
         ("2\n" * 6, ["--set", "chain=4"], "'chains'"),
         ("2\n" * 6, ["--correct", TOY, "--set", "side=5"], "another mesh"),

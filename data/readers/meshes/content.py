@@ -1,5 +1,6 @@
 """What a mesh file holds, whatever its format."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,11 @@ from dinokit.data.support.limits import LARGEST, require_at_most
 SHAPES = {"vertex": (0, 1), "line": (1, 2), "triangle": (2, 3), "quad": (2, 4), "tetra": (3, 4)}
 SHAPES |= {"pyramid": (3, 5), "wedge": (3, 6), "hexahedron": (3, 8)}
 """The dimension of each shape, and the number of its vertices."""
+
+BOOKKEEPING = re.compile(r"gmsh:(?!physical).*|vtk[A-Z].*|(Global|Pedigree)\w+Id|med:.*")
+"""The names of arrays that programs add for their own use."""
+VERTEX_ORDER = {"quad": [0, 1, 3, 2], "hexahedron": [0, 1, 3, 2, 4, 5, 7, 6]}
+"""From the order of VTK to that of FEniCSx, and back."""
 
 type Arrays = dict[str, list[np.ndarray]]
 """Named values, with an array for each time step."""
@@ -33,6 +39,11 @@ class Block:
     @property
     def vertices(self) -> np.ndarray:
         return self.nodes[:, : SHAPES[self.shape][1]]
+
+    @property
+    def ordered_vertices(self) -> np.ndarray:
+        """In the order of FEniCSx."""
+        return self.vertices[:, VERTEX_ORDER.get(self.shape, slice(None))]
 
 
 class Group(NamedTuple):

@@ -1,6 +1,5 @@
 """Which of a mesh file's arrays are tags, and the groups of a second file of facets."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
@@ -9,12 +8,10 @@ import numpy as np
 import scipy
 
 from dinokit.data.readers.meshes import read_mesh_file
-from dinokit.data.readers.meshes.content import Block, Group, MeshFile
+from dinokit.data.readers.meshes.content import BOOKKEEPING, Block, Group, MeshFile
 from dinokit.data.readers.meshes.dolfin_xml import add_markers
 from dinokit.data.support.errors import InputError
 from dinokit.data.support.files import reading
-
-_BOOKKEEPING = re.compile(r"gmsh:(?!physical).*|vtk[A-Z].*|(Global|Pedigree)ElementId|med:.*")
 
 
 def groups_of(
@@ -41,7 +38,7 @@ def groups_of(
         )
     for dimension, found in arrays.items():
         names = [
-            n for n in found if (not _BOOKKEEPING.fullmatch(n) if chosen is None else n in chosen)
+            n for n in found if (not BOOKKEEPING.fullmatch(n) if chosen is None else n in chosen)
         ]
         if len(names) > 1:
             raise InputError(

@@ -10,14 +10,20 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from dinokit.data.readers.meshes.content import Arrays, Block, MeshFile, first_at_each_place
+from dinokit.data.readers.meshes.content import (
+    VERTEX_ORDER,
+    Arrays,
+    Block,
+    MeshFile,
+    first_at_each_place,
+)
 from dinokit.data.support.errors import InputError
 
 _TYPES: dict[str, tuple[int, ...]] = {"wedge": (13, 26, 73)}
 _TYPES |= {"vertex": (1, 2), "line": (3, 21, 68), "triangle": (5, 22, 34, 69)}
 _TYPES |= {"quad": (8, 9, 23, 28, 70), "tetra": (10, 24, 71), "pyramid": (14, 27)}
 _TYPES |= {"hexahedron": (11, 12, 25, 29, 72)}
-_PIXELS = {8: [0, 1, 3, 2], 11: [0, 1, 3, 2, 4, 5, 7, 6]}
+_PIXELS = {8: VERTEX_ORDER["quad"], 11: VERTEX_ORDER["hexahedron"]}
 _POLYGON = 7
 
 

@@ -23,8 +23,10 @@ def read_xdmf(path: Path) -> MeshFile:
     known: dict[bytes, list[Block]] = {}
     for grid in root.iter("Grid"):
         own = grid.find("Geometry[DataItem]")
-        if own not in (None, geometry) and not np.array_equal(
-            _points(own, root, path), content.points
+        if (
+            own is not None
+            and own is not geometry
+            and not np.array_equal(_points(own, root, path), content.points)
         ):
             raise InputError(f"{path} holds several meshes. Save each in a file of its own.")
         blocks = next(iter(known.values()), [])
@@ -52,7 +54,7 @@ def _points(geometry: Element, root: Element, path: Path) -> np.ndarray:
 
 
 def _blocks(topology: Element, root: Element, path: Path) -> list[Block]:
-    kind = (topology.get("TopologyType") or topology.get("Type", "")).lower()
+    kind = (topology.get("TopologyType") or topology.get("Type") or "").lower()
     nodes = _array(topology.findall("DataItem")[0], root, path).astype(np.int64)
     if kind == "mixed":
         from meshio.xdmf.common import translate_mixed_cells
@@ -69,7 +71,7 @@ def _blocks(topology: Element, root: Element, path: Path) -> list[Block]:
 def _add(
     attribute: Element, grid: Element, blocks: list[Block], content: MeshFile, root: Element
 ) -> None:
-    name = attribute.get("Name") or grid.get("Name", "")
+    name = attribute.get("Name") or grid.get("Name") or ""
     values, *others = (_array(item, root, content.path) for item in attribute.findall("DataItem"))
     centre, counts = attribute.get("Center", "Node"), [len(block.nodes) for block in blocks]
     if attribute.get("ItemType") == "FiniteElementFunction":  # By legacy `write_checkpoint`.
@@ -103,7 +105,7 @@ def _array(item: Element, root: Element, path: Path) -> np.ndarray:
         with open_unlocked(source) as opened:
             array = opened[name]
             return np.asarray((array if array.chunks else checked(array))[()])
-    kind = (item.get("NumberType") or item.get("DataType", "Float")).lower()
+    kind = (item.get("NumberType") or item.get("DataType") or "Float").lower()
     letter = "f" if kind == "float" else "u" if kind.startswith("u") else "i"
     if form == "Binary":
         size = 1 if "char" in kind else item.get("Precision", "4")
