@@ -8,7 +8,9 @@ from typer import Argument, Option
 
 Problem = Annotated[
     str,
-    Argument(help="A preset (wells, line, convection, hyperelasticity) or FILE.py:FUNCTION."),
+    Argument(
+        help="A preset (wells, line, convection, hyperelasticity, control) or FILE.py:FUNCTION."
+    ),
 ]
 Data = Annotated[Path, Argument(help="A dataset's folder.")]
 Model = Annotated[Path, Argument(help="The --out folder of `dinokit train`, or its model file.")]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dinokit.pde.adapters.hippylib_model import HippylibModel as HippylibModel
     from dinokit.pde.adapters.umbridge_model import UMBridgeModel as UMBridgeModel
     from dinokit.pde.checks import check_model as check_model
+    from dinokit.pde.fem.amplitudes import Amplitudes as Amplitudes
     from dinokit.pde.fem.boundary import boundary_values as boundary_values
     from dinokit.pde.fem.meshes import read_mesh as read_mesh
     from dinokit.pde.fem.observations import FullState as FullState
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from dinokit.pde.loading import load_problem as load_problem
 
 _MODULE_OF = {
+    "Amplitudes": ".fem.amplitudes",
     "BiLaplacianPrior": ".fem.priors",
     "Control": ".fem.parameter_parts",
     "Field": ".fem.parameter_parts",

@@ -4,5 +4,6 @@ PRESETS = {
     **dict.fromkeys(["wells", "line", "convection", "hyperelasticity"], "steady"),
     **dict.fromkeys(["tumor", "plume"], "transient"),
     "zones": "zones",
+    "control": "control",
 }
 """The module of this package that defines each preset, as a function of the same name."""
