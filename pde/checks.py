@@ -9,6 +9,7 @@ import numpy as np
 
 from dinokit.data import Space
 from dinokit.data.model import Linearization, Model
+from dinokit.pde.generation.ranks import on_leaders
 from dinokit.pde.generation.run import prepare_sampler
 from dinokit.pde.generation.sampling import GenerationSettings, Sampler
 
@@ -49,6 +50,7 @@ class ModelCheck:
         return faults
 
 
+@on_leaders
 def check_model(
     model: Model, *, settings: GenerationSettings | None = None, seed: int = 0
 ) -> ModelCheck:

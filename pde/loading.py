@@ -28,6 +28,9 @@ def load_problem(name: str, /, **settings: Any) -> Any:
     A URL stands for the `UMBridgeModel` there, with the settings `prior`, `name` and `config`.
     `settings` are the function's keyword arguments and the fields of `SolverSettings`. A
     `hippylib.Model` comes back wrapped as a model. The result's `origin` has all resolved settings.
+
+    With `ranks_per_sample`, a function that takes `comm` gets a group of so many MPI ranks. All
+    ranks of the job then load the problem, and pass it to `generate` or `check_model`.
     """
     return build_problem(name, settings)
 
@@ -56,17 +59,49 @@ def build_problem(
         settings = {k: v for k, v in changed.items() if ".py" not in str(v)} | dict(settings)
     if clash := sorted(set(kind.model_fields) & {*reserved, "problem"}):
         raise InputError(f"{label} has an argument {clash[0]!r}, as dinokit has. Rename it.")
-    require_known(settings, {*kind.model_fields, *SolverSettings.model_fields, *reserved})
-    own, solver = kind.split({key: _plain(value) for key, value in settings.items()})
+    known = {*kind.model_fields, *SolverSettings.model_fields, *_Ranks.model_fields}
+    require_known(settings, {*known, *reserved})
+    own, rest = kind.split({key: _plain(value) for key, value in settings.items()})
+    ranks, solver = _Ranks.split(rest)
     arguments = dict(kind(**own))
-    model = _as_model(function(**arguments), label)
-    resolved = _recorded(arguments)
+    takes_comm = "comm" in inspect.signature(function).parameters
+    if (size := _Ranks(**ranks).ranks_per_sample) == 1:
+        alone = {"comm": _own_rank()} if takes_comm else {}
+        model = _with_solver(_as_model(function(**arguments, **alone), label), solver, label)
+    elif takes_comm:
+        from dinokit.pde.groups.problem import GroupProblem
+
+        SolverSettings(**solver)
+        model = GroupProblem(partial(_call, name, arguments), solver, size)
+    else:
+        raise InputError(
+            f"`ranks_per_sample` needs {label} to take an argument `comm`, and to make its mesh on "
+            "that communicator."
+        )
+    with contextlib.suppress(AttributeError):
+        object.__setattr__(model, "origin", {"problem": label, **_recorded(arguments)})
+    return model
+
+
+class _Ranks(Settings):
+    ranks_per_sample: int = pydantic.Field(default=1, ge=1)
+
+
+def _own_rank() -> Any:
+    from mpi4py import MPI
+
+    return MPI.COMM_SELF
+
+
+def _call(name: str, arguments: Mapping[str, Any], comm: Any) -> Any:
+    return _find(name)[0](**arguments, comm=comm)
+
+
+def _with_solver(model: Any, solver: Mapping[str, Any], label: str) -> Any:
     if isinstance(getattr(model, "solver", None), SolverSettings):
         model.solver = model.solver.replace(**solver)
     elif solver:
         raise InputError(f"{label} brings its own solver, so {next(iter(solver))!r} cannot be set.")
-    with contextlib.suppress(AttributeError):
-        object.__setattr__(model, "origin", {"problem": label, **resolved})
     return model
 
 
@@ -88,7 +123,7 @@ def _settings_of(function: Callable[..., Any]) -> type[Settings]:
     """Turn a function's arguments into settings, typed by their annotations where they have any."""
     fields: dict[str, Any] = {}
     for name, argument in inspect.signature(function, eval_str=True).parameters.items():
-        if argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL):
+        if name != "comm" and argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL):
             default = ... if argument.default is argument.empty else argument.default
             guess: Any = type(default) if type(default) in (bool, float, str) else Any
             guess = int | float if type(default) is int else guess

@@ -12,10 +12,11 @@ from dolfinx import fem
 
 from dinokit.data import Description, InputError, Prior, Space
 from dinokit.pde.fem.boundary import Boundary
+from dinokit.pde.fem.distributed import Postponed
 from dinokit.pde.fem.fingerprints import digest, form_digest
 from dinokit.pde.fem.known_values import Snapshot, arrays_of
 from dinokit.pde.fem.observations import Discretized, discretize_each
-from dinokit.pde.fem.parameter_parts import Field
+from dinokit.pde.fem.parameter_parts import Field, ParameterPart
 from dinokit.pde.fem.parameters import Parameters
 from dinokit.pde.fem.pieces import State, is_used_by_component
 from dinokit.pde.fem.quadrature import with_quadrature
@@ -28,6 +29,12 @@ class WeakFormProblem(ABC):
 
     _of_values: ClassVar[tuple[str, ...]] = ("_snapshot",)
     """The cached properties that hold the values of the user's constants and functions."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        space = keywords.get("state_space")
+        if isinstance(space, fem.FunctionSpace) and space.mesh.comm.size > 1:
+            return Postponed(cls, arguments, keywords)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -46,7 +53,9 @@ class WeakFormProblem(ABC):
         self.state_space = state_space
         self.parameter_space: Any = parameter_space
         self.dirichlet = [dirichlet] if isinstance(dirichlet, fem.DirichletBC) else dirichlet
-        parts = {"m": Field(parameter_space, prior)} if parameter_space is not None else parameters
+        parts = parameters
+        if (space := self.parameter_space) is not None:
+            parts = {"m": space if isinstance(space, ParameterPart) else Field(space, prior)}
         self._parameters = Parameters(parts or {}, state_space.mesh, is_named=bool(parameters))
         self.prior = self._parameters.prior()
         if parameters and prior is not None:

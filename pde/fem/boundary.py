@@ -37,7 +37,7 @@ def boundary_values(
     facets = (
         dolfinx.mesh.locate_entities_boundary(mesh, dimension, where) if callable(where) else where
     )
-    if len(facets) == 0:
+    if not mesh.comm.allreduce(len(facets)):
         raise InputError("A boundary condition marks no facet. Check its `where` or its tag.")
     if isinstance(value, str):
         return BoundaryValues(space, facets, 1.0 if profile is None else profile, part=value)
@@ -58,6 +58,8 @@ class BoundaryValues(fem.DirichletBC):
         self._cells = dolfinx.mesh.compute_incident_entities(
             topology, facets, dimension, dimension + 1
         )
+        if space.mesh.comm.size > 1:  # A node may lie on a facet that only another rank has.
+            self._cells = np.arange(len(space.dofmap.list), dtype=np.int32)
         self.function = fem.Function(collapse(space)[0] if space.component() else space)
         if space.component():
             spaces = space, self.function.function_space
@@ -98,7 +100,7 @@ class Boundary:
                 raise InputError("A Dirichlet condition belongs to another space than the state's.")
             owners[condition.dof_indices()[0]] = number
         self.fixed = owners >= 0
-        if self.fixed.all():
+        if not space.mesh.comm.allreduce(np.count_nonzero(~self.fixed)):
             raise InputError("The Dirichlet conditions fix the whole state. Use a finer mesh.")
         self._own = [one for one in self._conditions if isinstance(one, BoundaryValues)]
         self.varies = any(one.varies for one in self._own)

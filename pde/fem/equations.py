@@ -12,6 +12,7 @@ from ufl.algorithms import expand_derivatives
 
 from dinokit.data import InputError
 from dinokit.pde.fem.assembly import MatrixAssembler, VectorAssembler
+from dinokit.pde.fem.distributed import sharing_of
 from dinokit.pde.fem.newton import newton
 from dinokit.pde.fem.parameters import ParameterDerivative, Parameters
 from dinokit.pde.fem.solver_settings import SolverSettings
@@ -53,12 +54,15 @@ class Equations:
         self._tangent = MatrixAssembler(tangent, entity_maps(tangent))
         self._in_tangent = {*tangent.coefficients(), *tangent.constants()}
         self.is_linear = not self._in_tangent & self._states()
-        if idle := np.count_nonzero(~fixed & (np.diff(self._tangent.matrix.indptr) == 0)):
+        sharing = sharing_of(u.function_space)
+        is_idle = sharing.summed(np.diff(self._tangent.matrix.indptr) + fixed) == 0
+        if idle := sharing.total(np.count_nonzero(is_idle)):
             raise InputError(
                 f"{idle} degrees of freedom of the state are in no equation. Integrate the "
                 "residual over the whole mesh, or fix them with a Dirichlet condition."
             )
-        self.unknowns = Unknowns(self._tangent.matrix, np.flatnonzero(~fixed), groups, petsc)
+        free = np.flatnonzero(~fixed)
+        self.unknowns = Unknowns(self._tangent.matrix, free, groups, petsc, sharing.part(free))
         self.free = self.unknowns.order
 
     @property
@@ -88,11 +92,12 @@ class Equations:
 
         A `known` tangent is that of these equations if they are linear, and else a nearby one.
         """
-        residual = partial(self.residual, given=given)
+        residual, sharing = partial(self.residual, given=given), self.unknowns.sharing
         if not self.is_linear:
-            return newton(residual, partial(self.tangent, given=given), guess, settings, known)
+            factorize = partial(self.tangent, given=given)
+            return newton(residual, factorize, guess, settings, sharing, known)
         tangent = known or self.tangent(guess, given)
-        return newton(residual, lambda _: tangent, guess, settings)
+        return newton(residual, lambda _: tangent, guess, settings, sharing)
 
     def residual(self, x: np.ndarray, given: Given) -> np.ndarray:
         """Return F."""

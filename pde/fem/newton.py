@@ -9,6 +9,7 @@ import numpy as np
 from dinokit.data.model import SolveError
 from dinokit.pde.fem.solver_settings import SolverSettings
 from dinokit.pde.fem.tangent import Tangent
+from dinokit.pde.linear.sharing import Sharing
 
 _SLOWEST_CONTRACTION = 0.4  # A factorization is kept while each step shrinks the error this much.
 _BORROWED_CONTRACTION = 0.1  # The same for the first step with that of another problem.
@@ -26,6 +27,7 @@ def newton(
     factorize: Callable[[np.ndarray], Tangent],
     u: np.ndarray,
     settings: SolverSettings,
+    sharing: Sharing,
     borrowed: Tangent | None = None,
 ) -> tuple[np.ndarray, Tangent]:
     """Solve residual(u) = 0 from a first guess, and return u and the last tangent that served.
@@ -37,7 +39,7 @@ def newton(
     `borrowed` tangent of a nearby problem is tried first. Raises `SolveError`.
     """
     r = residual(u)
-    if not np.isfinite(r).all():
+    if not sharing.is_finite(r):
         raise SolveError(
             "The residual is not finite at the first guess. Check the parameter's range, or give "
             "the problem an `initial_guess`."
@@ -68,7 +70,7 @@ class _Iteration:
         tolerance, step = self._settings.tolerance, self._correction(self._r)
         self._nothing = _NOTHING * self._norms(self._start) + 1e-300
         self._floor = self._nothing
-        if tangent.unknowns.group_count > 1 and np.isfinite(step).all():
+        if tangent.unknowns.group_count > 1 and tangent.unknowns.sharing.is_finite(step):
             # A group whose solution is zero holds only the rounding of the others.
             rounding = _ROUNDING_MARGIN * tangent.rounding(self.u + step)
             self._floor = np.maximum(self._floor, rounding / tolerance)
@@ -161,7 +163,8 @@ class _Iteration:
         return SolveError(f"Newton's method {words}")
 
     def _correction(self, r: np.ndarray) -> np.ndarray:
-        return -self._tangent.factor.solve(r) if np.isfinite(r).all() else np.full_like(r, np.inf)
+        is_finite = self._tangent.unknowns.sharing.is_finite(r)
+        return -self._tangent.factor.solve(r) if is_finite else np.full_like(r, np.inf)
 
     def _sizes(self) -> np.ndarray:
         return np.maximum(self._norms(self.u), self._floor)
@@ -174,10 +177,9 @@ class _Iteration:
         self._weights = (1 / scales)[self._tangent.unknowns.groups] if len(scales) > 1 else None
 
     def _dot(self, a: np.ndarray, b: np.ndarray) -> float:
-        """Take an inner product without BLAS, whose rounding can depend on where an array lies."""
         if self._weights is not None:
             a, b = a * self._weights, b * self._weights
-        return float(np.einsum("i,i", a, b))
+        return self._tangent.unknowns.dot(a, b)
 
     def _norm(self, a: np.ndarray) -> float:
         return math.sqrt(self._dot(a, a))

@@ -37,8 +37,12 @@ class ParameterPart(ABC):
     prior: Any
 
     @abstractmethod
-    def place(self, mesh: Any) -> Placed:
+    def space_on(self, mesh: Any) -> fem.FunctionSpace:
         """Return the space on which forms over this mesh see the part."""
+
+    def place(self, mesh: Any) -> Placed:
+        """Return that space, and how the part's values give a function of it."""
+        return Placed(self.space_on(mesh))
 
     @abstractmethod
     def describe(self, name: str, placed: Placed, *, by_component: bool) -> list[Part]:
@@ -66,15 +70,18 @@ class Field(ParameterPart):
             raise InputError("The prior was built on another space than its field's.")
         self.space, self.prior = space, prior
 
-    def place(self, mesh: Any) -> Placed:
+    def space_on(self, mesh: Any) -> fem.FunctionSpace:
         if are_related(self.space.mesh, mesh):
-            return Placed(self.space)
+            return self.space
         element = self.space.ufl_element()
         if element.is_mixed or not self.space.element.interpolation_ident:
             raise InputError("A field on another mesh than the state's needs a Lagrange element.")
         kind = "DG" if element.discontinuous else "P"
-        space = fem.functionspace(mesh, (kind, element.degree, self.space.value_shape))
-        return Placed(space, values_at_nodes(self.space, space))
+        return fem.functionspace(mesh, (kind, element.degree, self.space.value_shape))
+
+    def place(self, mesh: Any) -> Placed:
+        space = self.space_on(mesh)
+        return Placed(space, None if space is self.space else values_at_nodes(self.space, space))
 
     def describe(self, name: str, placed: Placed, *, by_component: bool) -> list[Part]:
         pieces = pieces_of(self.space, name, by_component=by_component)
@@ -96,8 +103,11 @@ class Zones(ParameterPart):
     ) -> None:
         self.zones, self.prior = zones, prior
 
+    def space_on(self, mesh: Any) -> fem.FunctionSpace:
+        return fem.functionspace(mesh, ("DG", 0))
+
     def place(self, mesh: Any) -> Placed:
-        space, zones = fem.functionspace(mesh, ("DG", 0)), self.zones
+        space, zones = self.space_on(mesh), self.zones
         dofs = space.dofmap.list[:, 0]
         if isinstance(zones, dolfinx.mesh.MeshTags):
             if zones.topology is not mesh.topology._cpp_object or zones.dim != mesh.topology.dim:
@@ -152,9 +162,9 @@ class Numbers(ParameterPart):
             )
         self.size, self.prior = int(size), prior
 
-    def place(self, mesh: Any) -> Placed:
+    def space_on(self, mesh: Any) -> fem.FunctionSpace:
         shape = () if self.size == 1 else (self.size,)
-        return Placed(fem.functionspace(mesh, basix.ufl.real_element(mesh.basix_cell(), shape)))
+        return fem.functionspace(mesh, basix.ufl.real_element(mesh.basix_cell(), shape))
 
     def describe(self, name: str, placed: Placed, *, by_component: bool) -> list[Part]:
         return [Part(name, self.size, entries=np.arange(self.size))]
@@ -184,6 +194,9 @@ class Control(ParameterPart):
                     f"A control's bounds are a pair (lower, upper), not {bounds!r:.60}."
                 )
             self.prior = UniformPrior(*bounds) if prior is None else BoundedPrior(prior, *bounds)
+
+    def space_on(self, mesh: Any) -> fem.FunctionSpace:
+        return self._part.space_on(mesh)
 
     def place(self, mesh: Any) -> Placed:
         return self._part.place(mesh)

@@ -13,9 +13,11 @@ from scipy import sparse
 
 from dinokit.data import InputError, SparsePrior
 from dinokit.data.prior import entrywise
-from dinokit.pde.fem.assembly import assemble_matrix, assemble_vector
-from dinokit.pde.fem.spaces import as_function
+from dinokit.pde.fem.assembly import VectorAssembler, assemble_matrix, assemble_vector
+from dinokit.pde.fem.distributed import sharing_of
+from dinokit.pde.fem.spaces import as_function, size_of
 from dinokit.pde.linear.choice import choose_solver
+from dinokit.pde.linear.interface import Factor
 
 
 class BiLaplacianPrior(SparsePrior):
@@ -52,7 +54,8 @@ class BiLaplacianPrior(SparsePrior):
         robin: bool = True,
         petsc: str = "",
     ) -> None:
-        self.space, self._petsc, mesh = space, petsc, space.mesh
+        self.space: Any = space
+        mesh = space.mesh
         if space.ufl_element().is_mixed or space.ufl_element().sobolev_space.name != "H1":
             raise InputError("The bi-Laplacian prior needs a continuous space, such as ('P', 1).")
         theta = _anisotropy(anisotropy, mesh.geometry.dim)
@@ -65,47 +68,73 @@ class BiLaplacianPrior(SparsePrior):
             return ufl.elem_mult(fem.Constant(mesh, factors), field)
 
         a, b = ufl.TrialFunction(space), ufl.TestFunction(space)
-        self._dx = ufl.dx(degree=2 * space.ufl_element().embedded_superdegree)
+        dx = ufl.dx(degree=2 * space.ufl_element().embedded_superdegree)
         flux = ufl.dot(ufl.grad(times(self.gamma, a)), fem.Constant(mesh, theta))
         leakage = robin * np.sqrt(self.gamma * self.delta) / 1.42
-        self.mass = assemble_matrix(ufl.inner(a, b) * self._dx)
+        self.mass = assemble_matrix(ufl.inner(a, b) * dx)
         stiffness = assemble_matrix(
-            (ufl.inner(flux, ufl.grad(b)) + ufl.inner(times(self.delta, a), b)) * self._dx
+            (ufl.inner(flux, ufl.grad(b)) + ufl.inner(times(self.delta, a), b)) * dx
             + ufl.inner(times(leakage, a), b) * ufl.ds
         )
+        self.draws: Any = FieldDraws(space, stiffness, dx, petsc)
+        if mesh.comm.size > 1:  # A rank's share only draws, and the whole prior does all else.
+            self.mass = stiffness = sparse.eye_array(size_of(space), format="csr")
         super().__init__(as_function(space, mean).x.array.copy(), stiffness, self.mass)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Draw one field, as nodal values (dM,)."""
-        order, factor = self._solver
-        field = self.mean.copy()
-        field[order] += factor.solve(
-            self._mass_root @ rng.standard_normal(self._mass_root.shape[1])
-        )
-        return field
+        return self.mean + self.draws.field(rng.standard_normal(self.draws.size))
+
+
+class FieldDraws:
+    """Solves K a = R w for white noise w, which has a number at each quadrature point.
+
+    R weighs each basis function at these points so that R R^T is the mass matrix.
+    """
+
+    def __init__(
+        self, space: fem.FunctionSpace, stiffness: sparse.csr_array, dx: ufl.Measure, petsc: str
+    ) -> None:
+        self._space, self._stiffness, self._dx, self._petsc = space, stiffness, dx, petsc
 
     @cached_property
-    def _solver(self) -> Any:
-        solver = choose_solver(self.stiffness, np.arange(self.size), self._petsc)
-        return solver.order, solver.factor(self.stiffness.data)
-
-    @cached_property
-    def _mass_root(self) -> sparse.csr_array:
-        """A sparse R with R R^T = M: each basis function at each quadrature point, weighted."""
-        mesh, shape = self.space.mesh, self.space.ufl_element().reference_value_shape
+    def noise_space(self) -> fem.FunctionSpace:
+        """The space of w."""
+        mesh, shape = self._space.mesh, self._space.ufl_element().reference_value_shape
         degree = self._dx.metadata()["quadrature_degree"]
         element = basix.ufl.quadrature_element(mesh.basix_cell(), value_shape=shape, degree=degree)
-        points = fem.functionspace(mesh, element)
-        one = as_function(points, 1.0)
-        weights = assemble_vector(ufl.inner(one, ufl.TestFunction(points)) * self._dx)
-        if (weights <= 0).any():
+        return fem.functionspace(mesh, element)
+
+    @cached_property
+    def size(self) -> int:
+        """The length of w."""
+        return size_of(self.noise_space)
+
+    def field(self, noise: np.ndarray) -> np.ndarray:
+        """Return a."""
+        values, scales, load = self._load
+        np.multiply(noise, scales, out=values)
+        return self._factor.solve(load.assemble())
+
+    @cached_property
+    def _factor(self) -> Factor:
+        stiffness, sharing = self._stiffness, sharing_of(self._space)
+        solver = choose_solver(stiffness, np.arange(sharing.size), self._petsc, sharing=sharing)
+        return solver.factor(stiffness.data)
+
+    @cached_property
+    def _load(self) -> tuple[np.ndarray, np.ndarray, VectorAssembler]:
+        """The values of a function, their factors on w, and the assembler that then gives R w."""
+        noise, sharing = as_function(self.noise_space, 1.0), sharing_of(self.noise_space)
+        weights = assemble_vector(ufl.inner(noise, ufl.TestFunction(self.noise_space)) * self._dx)
+        weights[sharing.owned :] = 1.0
+        if sharing.total((weights <= 0).any()):
             raise InputError(
-                f"The quadrature of degree {degree} on this mesh has weights that are not "
-                "positive. Check the mesh for flat cells, or use a space of another degree."
+                "The prior's quadrature on this mesh has weights that are not positive. Check the "
+                "mesh for flat cells, or use a space of another degree."
             )
-        values = ufl.inner(ufl.TrialFunction(points), ufl.TestFunction(self.space)) * self._dx
-        root = assemble_matrix(values) @ sparse.diags_array(weights**-0.5)
-        return sparse.csr_array(root)[self._solver[0]]
+        load = VectorAssembler(ufl.inner(noise, ufl.TestFunction(self._space)) * self._dx)
+        return noise.x.array, weights**-0.5, load
 
 
 def _anisotropy(anisotropy: ArrayLike | None, dimension: int) -> np.ndarray:

@@ -167,7 +167,8 @@ class Problem(WeakFormProblem):
             return affine_value(self._guess, given.m)[equations.free]
         if not equations.is_linear:
             with contextlib.suppress(SolveError):
-                if np.isfinite(equations.residual(x := equations.lift(given), given)).all():
+                x = equations.lift(given)
+                if equations.unknowns.sharing.is_finite(equations.residual(x, given)):
                     return x
         return np.zeros(len(equations.free))
 

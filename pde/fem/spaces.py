@@ -15,19 +15,15 @@ _SHAPES = {"interval": "line", "quadrilateral": "quad", "tetrahedron": "tetra"}
 
 
 def size_of(space: fem.FunctionSpace) -> int:
-    """Return the number of degrees of freedom of a whole space, which must lie on one rank."""
-    if space.mesh.comm.size > 1:
-        raise InputError(
-            "The mesh is spread over several ranks, and each rank must solve samples of its own. "
-            "Create the mesh on MPI.COMM_SELF."
-        )
+    """Return the number of degrees of freedom on this rank, with those that others own."""
     if space.mesh.geometry.x.dtype != np.float64 or dolfinx.default_scalar_type != np.float64:
         raise InputError(
             f"The mesh is {space.mesh.geometry.x.dtype} and FEniCSx computes in "
             f"{np.dtype(dolfinx.default_scalar_type)}. Both must be float64: create the mesh with "
             "that dtype, and use a real, double-precision build of PETSc."
         )
-    return int(space.dofmap.index_map.size_local * space.dofmap.index_map_bs)
+    nodes = space.dofmap.index_map
+    return int((nodes.size_local + nodes.num_ghosts) * space.dofmap.index_map_bs)
 
 
 def collapse(space: fem.FunctionSpace) -> tuple[fem.FunctionSpace, np.ndarray]:

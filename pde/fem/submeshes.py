@@ -22,13 +22,15 @@ def parent_entities(mesh: Any, submesh: Any) -> np.ndarray | None:
     topology.create_connectivity(dimension, topology.dim)
     topology.create_connectivity(topology.dim, dimension)
     topology.create_entity_permutations()
-    entities = np.arange(topology.index_map(dimension).size_local, dtype=np.int32)
+    numbers = topology.index_map(dimension)
+    entities = np.arange(numbers.size_local + numbers.num_ghosts, dtype=np.int32)
     nodes = dolfinx.mesh.entities_to_geometry(mesh, dimension, entities, permute=True)
     ours, theirs = submesh.geometry.x[submesh.geometry.dofmaps[0]], mesh.geometry.x[nodes]
     if ours.shape[1:] != theirs.shape[1:]:
         return None
     found = KDTree(theirs.mean(axis=1)).query(ours.mean(axis=1))[1]
-    return entities[found] if np.array_equal(theirs[found], ours) else None
+    differs = (found >= len(theirs)).any() or not np.array_equal(theirs[found], ours)
+    return None if mesh.comm.allreduce(bool(differs)) else entities[found]
 
 
 def entity_maps(form: ufl.Form) -> list[Any]:

@@ -9,22 +9,28 @@ from scipy import sparse
 from dinokit.data.model import SolveError
 from dinokit.pde.linear.choice import choose_solver
 from dinokit.pde.linear.interface import Factor
+from dinokit.pde.linear.sharing import Sharing
 
 _LEAST_ACCURACY = 1e-4  # A matrix whose solutions keep fewer digits than this counts as singular.
 _REFINEMENTS = 3
 
 
 class Unknowns:
-    """The free degrees of freedom, in the linear solver's order, and in groups of one unit each."""
+    """The free degrees of freedom, in groups of one unit each. Other ranks may share some."""
 
     def __init__(
-        self, pattern: sparse.csr_array, free: np.ndarray, groups: np.ndarray, petsc: str
+        self,
+        pattern: sparse.csr_array,
+        free: np.ndarray,
+        groups: np.ndarray,
+        petsc: str,
+        sharing: Sharing,
     ) -> None:
-        self._pattern, self._solver = pattern, choose_solver(pattern, free, petsc)
-        self.order = self._solver.order
-        labels, self.groups = np.unique(groups[self.order], return_inverse=True)
-        self.group_count = len(labels)
-        self.noise = np.random.default_rng(0).uniform(-1.0, 1.0, len(self.order))
+        self._pattern, self.order, self.sharing = pattern, free, sharing
+        labels = np.unique(np.concatenate(sharing.gathered(np.unique(groups[free]))))
+        self.groups, self.group_count = np.searchsorted(labels, groups[free]), len(labels)
+        self._solver = choose_solver(pattern, free, petsc, groups=self.groups, sharing=sharing)
+        self.noise = sharing.spread(np.random.default_rng(0).uniform(-1.0, 1.0, sharing.owned))
 
     def factor(self, values: np.ndarray) -> Tangent:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
@@ -35,8 +41,15 @@ class Unknowns:
     def norms(self, x: np.ndarray) -> np.ndarray:
         """Return the length of each group's entries."""
         if self.group_count == 1:
-            return np.sqrt([np.einsum("i,i", x, x)])
-        return np.sqrt(np.bincount(self.groups, x * x))
+            return np.sqrt([self.dot(x, x)])
+        own = slice(self.sharing.owned)
+        squares = np.bincount(self.groups[own], np.square(x[own]), self.group_count)
+        return np.sqrt(self.sharing.total(squares))
+
+    def dot(self, a: np.ndarray, b: np.ndarray) -> float:
+        """Take an inner product without BLAS, whose rounding can depend on where an array lies."""
+        own = slice(self.sharing.owned)
+        return float(self.sharing.total(np.einsum("i,i", a[own], b[own])))
 
     def product(self, matrix: sparse.csr_array, x: np.ndarray) -> np.ndarray:
         """Multiply by the unknowns' rows and columns of a matrix on all degrees of freedom."""
@@ -80,6 +93,6 @@ class Tangent:
         for _ in range(_REFINEMENTS):
             error = x - self.factor.solve(unknowns.product(self.matrix, x))
             found |= unknowns.norms(error) <= _LEAST_ACCURACY * unknowns.norms(x)
-            if found.all() or not np.isfinite(x := error).all():
+            if found.all() or not unknowns.sharing.is_finite(x := error):
                 break
         return bool(found.all())

@@ -1,5 +1,7 @@
 """What the ranks of a generation job need from each other."""
 
+import functools
+import inspect
 import logging
 import os
 import sys
@@ -67,6 +69,28 @@ def prepare_mpi() -> None:
 def _forget_variables(*prefixes: str) -> None:
     for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
+
+
+def on_leaders[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Let a function of a `model` with `ranks_per_sample` run on the first rank of each group.
+
+    Its `comm` is then that of these ranks. The others help with the solves, and get the result.
+    """
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def led(*arguments: P.args, **keywords: P.kwargs) -> T:
+        given = signature.bind(*arguments, **keywords)
+        group = getattr(given.arguments["model"], "rank_group", None)
+        if group is None or group.is_led:
+            return function(*arguments, **keywords)
+        if given.arguments.get("comm") not in (None, world()):
+            raise InputError("A problem with `ranks_per_sample` takes all ranks. Give no `comm`.")
+        if "comm" in signature.parameters:
+            given.arguments["comm"] = group.leaders
+        return group.lead(lambda: function(*given.args, **given.kwargs))
+
+    return led
 
 
 def wait_for_all(comm: Any, meanwhile: Callable[[], None] = lambda: None) -> None:

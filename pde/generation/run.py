@@ -31,7 +31,7 @@ from dinokit.data.support.files import require_own_folder
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.data.support.threads import one_thread_by_default
 from dinokit.pde.generation import resuming
-from dinokit.pde.generation.ranks import on_first_rank, together, world
+from dinokit.pde.generation.ranks import on_first_rank, on_leaders, together, world
 from dinokit.pde.generation.sampling import Extent, GenerationSettings, Sampler
 from dinokit.pde.generation.scheduling import solve_samples
 
@@ -40,6 +40,7 @@ _TRIES = 3
 _FLOAT32_RANGE = 1e-25, 1e25  # For the largest entry, with room for the others and for sums.
 
 
+@on_leaders
 def generate(
     model: Model,
     out: str | os.PathLike[str],

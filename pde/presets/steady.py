@@ -29,10 +29,12 @@ def wells(
     mean: float = -1.0,
     sensors: Points = None,
     observe: Observe = "sensors",
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> Problem:
     """-div(exp(m) grad u) + u^3 = s, with 25 wells in s and an anisotropic prior."""
     prior = {"gamma": gamma, "delta": delta, "mean": mean}
     return _reaction_diffusion(
+        comm,
         cells,
         constants.well_source,
         {**prior, "anisotropy": constants.WELLS_ANISOTROPY},
@@ -47,17 +49,18 @@ def line(
     mean: float = 0.0,
     sensors: Points = None,
     observe: Observe = "sensors",
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> Problem:
     """-div(exp(m) grad u) + u^3 = 0, with a rough prior and sensors along a line."""
     prior = {"gamma": gamma, "delta": delta, "mean": mean}
     observed = choose_observation(observe, sensors, constants.line_sensors())
-    return _reaction_diffusion(cells, None, prior, observed)
+    return _reaction_diffusion(comm, cells, None, prior, observed)
 
 
 def _reaction_diffusion(
-    cells: int, source: Any, prior: dict[str, Any], observation: Any
+    comm: MPI.Intracomm, cells: int, source: Any, prior: dict[str, Any], observation: Any
 ) -> Problem:
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells)
+    square = mesh.create_unit_square(comm, cells, cells)
     states, parameters = fem.functionspace(square, ("P", 2)), fem.functionspace(square, ("P", 1))
     s: Any = 0.0
     if source is not None:
@@ -88,9 +91,10 @@ def convection(
     correlation_length: PositiveFloat = 0.3,
     sensors: Points = None,
     observe: Observe = "sensors",
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> Problem:
     """-k lap u + b . grad u + exp(m) u^3 = s in a vortex b, with u = 0 on the boundary."""
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells)
+    square = mesh.create_unit_square(comm, cells, cells)
     states, parameters = fem.functionspace(square, ("P", 2)), fem.functionspace(square, ("P", 1))
     b, s = fem.Function(fem.functionspace(square, ("P", 1, (2,)))), fem.Function(states)
     k = fem.Constant(square, diffusivity)
@@ -120,11 +124,10 @@ def hyperelasticity(
     correlation_length: PositiveFloat = 0.4,
     sensors: Points = None,
     observe: Observe = "sensors",
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> Problem:
     """A 2 x 1 neo-Hookean strip of Young's modulus exp(m), clamped left and pulled right."""
-    strip = mesh.create_rectangle(
-        MPI.COMM_SELF, [np.zeros(2), np.array([2, 1])], [2 * cells, cells]
-    )
+    strip = mesh.create_rectangle(comm, [np.zeros(2), np.array([2, 1])], [2 * cells, cells])
     states = fem.functionspace(strip, ("P", 2, (2,)))
     parameters = fem.functionspace(strip, ("P", 1))
     right = mesh.locate_entities_boundary(strip, 1, lambda x: np.isclose(x[0], 2.0))

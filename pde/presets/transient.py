@@ -32,9 +32,10 @@ def tumor(
     sensors: Points = None,
     observe: Observe = "sensors",
     observe_at: list[float] | None = None,
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> TransientProblem:
     """u_t = div(exp(m) grad u) + growth u (1 - u) from a small seed, seen after each quarter."""
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells)
+    square = mesh.create_unit_square(comm, cells, cells)
     states, parameters = fem.functionspace(square, ("P", 2)), fem.functionspace(square, ("P", 1))
     rate, dx = fem.Constant(square, growth), ufl.dx(degree=constants.QUADRATURE_DEGREE)
 
@@ -68,9 +69,10 @@ def plume(
     sensors: Points = None,
     observe: Observe = "sensors",
     observe_at: list[float] | None = None,
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> TransientProblem:
     """u_t + b . grad u = k lap u in a vortex b, from u = m, seen at 16 later times."""
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells)
+    square = mesh.create_unit_square(comm, cells, cells)
     states, parameters = fem.functionspace(square, ("P", 2)), fem.functionspace(square, ("P", 1))
     k, b = (
         fem.Constant(square, diffusivity),

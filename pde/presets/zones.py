@@ -12,9 +12,12 @@ from dinokit.data import IndependentPrior
 from dinokit.pde import Problem, Sensors, Zones, boundary_values
 
 
-def zones(cells: Annotated[int, Field(ge=8, le=4096, multiple_of=8)] = 32) -> Problem:
+def zones(
+    cells: Annotated[int, Field(ge=8, le=4096, multiple_of=8)] = 32,
+    comm: MPI.Intracomm = MPI.COMM_SELF,
+) -> Problem:
     """-div(exp(m) grad u) = 10, with one value of m in each of 8 x 8 zones, and 169 sensors."""
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells, mesh.CellType.quadrilateral)
+    square = mesh.create_unit_square(comm, cells, cells, mesh.CellType.quadrilateral)
     states = fem.functionspace(square, ("Q", 1))
     blocks = Zones(lambda x: 8 * (8 * x[1] // 1) + 8 * x[0] // 1, IndependentPrior(4.0, 2.0))
     return Problem(

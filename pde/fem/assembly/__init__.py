@@ -2,6 +2,9 @@
 
 A form is assembled several cells at a time, one in each lane of the processor's vector registers.
 The few that `batches.require_support` names go to FEniCSx's own assemblers instead.
+
+On a mesh of several ranks, each gets the sum over its own cells, with rows and columns for all of
+its degrees of freedom. Making an assembler is then collective.
 """
 
 import logging
@@ -65,8 +68,12 @@ def assemble_vector(form: ufl.Form, entity_maps: Sequence[Any] = ()) -> np.ndarr
 
 
 def _choose(form: ufl.Form, entity_maps: Sequence[Any]) -> VectorizedAssembly | ScalarAssembly:
+    assembly = None
     try:
-        return VectorizedAssembly(form, entity_maps)
+        assembly = VectorizedAssembly(form, entity_maps)
     except UnsupportedFormError as reason:
         logger.debug("A form is assembled one cell at a time, since it has %s.", reason)
+    is_refused = form.ufl_domains()[0].ufl_cargo().comm.allreduce(assembly is None)
+    if assembly is not None and not is_refused:
+        return assembly
     return ScalarAssembly(form, entity_maps)

@@ -8,6 +8,7 @@ import ufl
 from dolfinx import cpp, fem
 from dolfinx.fem.forms import get_integration_domains
 
+from dinokit.data import InputError
 from dinokit.pde.fem.assembly.registers import LANES
 from dinokit.pde.linear.simd import aligned_empty
 
@@ -32,11 +33,15 @@ def require_support(form: ufl.Form) -> None:
             raise UnsupportedFormError("a coefficient that is not of float64")
     for one in (*form.arguments(), *form.coefficients()):
         space = one.ufl_function_space()
-        if not isinstance(space, fem.FunctionSpace) or space.mesh.comm.size > 1:
-            raise UnsupportedFormError("a space that is not on one rank")
+        if not isinstance(space, fem.FunctionSpace):
+            raise UnsupportedFormError("a space that is not FEniCSx's")
         if space.mesh.geometry.x.dtype != np.float64:
             raise UnsupportedFormError("a mesh that is not of float64")
         _signs(space)
+    mesh, kinds = form.ufl_domain().ufl_cargo(), {one.integral_type() for one in form.integrals()}
+    ghosts = mesh.topology.index_map(mesh.topology.dim).num_ghosts
+    if mesh.comm.size > 1 and "interior_facet" in kinds and not mesh.comm.allreduce(ghosts):
+        raise InputError("A form with dS needs a mesh with the ghost mode `shared_facet`.")
 
 
 def integration_entities(form: ufl.Form, kind: str, tag: int) -> np.ndarray:
@@ -53,8 +58,11 @@ def integration_entities(form: ufl.Form, kind: str, tag: int) -> np.ndarray:
     elif kind == "cell":
         found = np.arange(topology.index_map(top).size_local)
     else:
-        neighbours = np.diff(topology.connectivity(top - 1, top).offsets)
-        facets = np.flatnonzero(neighbours == _SIDES[kind]).astype(np.int32)
+        facets = cpp.mesh.exterior_facet_indices(topology)
+        if kind == "interior_facet":
+            neighbours = np.diff(topology.connectivity(top - 1, top).offsets)
+            facets = np.flatnonzero(neighbours == 2).astype(np.int32)
+            facets = facets[facets < topology.index_map(top - 1).size_local]
         found = cpp.fem.compute_integration_domains(measure, topology, facets)
     entities = np.asarray(found, dtype=np.int32)
     if kind == "cell":
@@ -77,7 +85,6 @@ class Batches:
         orientations = np.zeros((len(entities), 2, 2), dtype=np.int32)
         orientations[:, 0, : facets.shape[1]] = facets
         if permute:
-            mesh.topology.create_entity_permutations()
             codes = mesh.topology.get_facet_permutations().reshape(
                 len(mesh.geometry.dofmaps[0]), -1
             )

@@ -20,6 +20,7 @@ from dinokit.pde.caching import cache_entry, sources_digest, use_entry
 from dinokit.pde.fem.assembly import registers, source
 from dinokit.pde.fem.assembly.batches import Batches, integration_entities, require_support
 from dinokit.pde.fem.assembly.source import Integral
+from dinokit.pde.fem.spaces import size_of
 from dinokit.pde.linear.simd import aligned_empty, entry_point
 
 _FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared"]
@@ -38,6 +39,8 @@ class VectorizedAssembly:
         mesh = form.ufl_domain().ufl_cargo()
         spaces = [argument.ufl_function_space() for argument in form.arguments()]
         permute = any(integral.needs_permutations for integral in integrals)
+        if permute:
+            mesh.topology.create_entity_permutations()
         parts = [
             (number, Batches(mesh, found, entity_maps, permute=permute and integral.kind != "cell"))
             for number, integral in enumerate(integrals)
@@ -45,7 +48,7 @@ class VectorizedAssembly:
             if len(found := integration_entities(form, integral.kind, tag))
         ]
         dofs = [[batches.dofs(space) for space in spaces] for _, batches in parts]
-        shape = [space.dofmap.index_map.size_local * space.dofmap.index_map_bs for space in spaces]
+        shape = [size_of(space) for space in spaces]
         self.pattern: Any = _pattern(dofs, *shape) if len(spaces) == 2 else None
         size = shape[0] if self.pattern is None else self.pattern.nnz
         self._out = np.zeros(size + 1)  # Spare lanes add to the last entry.

@@ -33,7 +33,8 @@ class TransientLinearization:
     ) -> None:
         self._run, self._readings, self._snapshot, self._parts = run, readings, snapshot, parts
         setup, self.value = run.setup, np.empty(readings.size)
-        room = int(1e6 * setup.settings.history_megabytes) // run.start[0].nbytes
+        largest = max(setup.equations.unknowns.sharing.gathered(run.start[0].nbytes))
+        room = int(1e6 * setup.settings.history_megabytes) // largest
         self._columns = max(_FEWEST_COLUMNS, room // _BLOCKS_AT_ONCE)
         self._checkpoints = Checkpoints(run.advance, len(setup.lengths), run.width, room)
         for n, window in self._checkpoints.record(run.start):

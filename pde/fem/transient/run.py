@@ -158,7 +158,9 @@ class Run:
         weights = self.setup.scheme(length, None)
         if any(weights.state[1:]):
             mass = abs(self._mass(self.start[0], self._step(1, self.start, weights)).whole)
-            if not all((abs(p).T @ mass.sum(axis=axis)).all() for axis in (0, 1)):
+            sharing = self._equations.unknowns.sharing
+            sums = [sharing.summed(abs(p).T @ mass.sum(axis=axis)) for axis in (0, 1)]
+            if sharing.total(not np.all(sums)):
                 return backward_euler(length, None)
         return weights
 

@@ -1,0 +1,118 @@
+"""Problems for groups of ranks, and a program that compares two ranks with one on each."""
+
+import sys
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem, mesh
+from mpi4py import MPI
+from ufl import avg, div, dS, ds, dx, exp, grad, inner, jump
+
+from dinokit.data import IndependentPrior, LogNormalPrior
+from dinokit.pde import (
+    BiLaplacianPrior,
+    Control,
+    Field,
+    FullState,
+    Functionals,
+    Problem,
+    Sensors,
+    SolveError,
+    TransientProblem,
+    Zones,
+    boundary_values,
+    load_problem,
+)
+from dinokit.pde.linear import choice
+
+
+def left(x):
+    return np.isclose(x[0], 0)
+
+
+def flow(comm, is_closed=False):
+    """A saddle point with all kinds of part: a coarse field, a boundary field, zones, numbers."""
+    square = mesh.create_unit_square(comm, 5, 4)
+    elements = [basix.ufl.element("P", "triangle", d, shape=s) for d, s in ((2, (2,)), (1, None))]
+    space = fem.functionspace(square, basix.ufl.mixed_element(elements))
+    coarse = fem.functionspace(mesh.create_unit_square(comm, 3, 3), ("P", 1))
+    facets = mesh.locate_entities_boundary(square, 1, lambda x: np.isclose(x[0], 1))
+    edge = fem.functionspace(mesh.create_submesh(square, 1, facets)[0], ("DG", 0))
+    outlet = ds(1, domain=square, subdomain_data=mesh.meshtags(square, 1, facets, 1))
+
+    def residual(state, m, test):
+        (u, p), (v, q) = ufl.split(state), ufl.split(test)
+        stokes = m.viscosity * inner(grad(u), grad(v)) - p * div(v) - q * div(u)
+        return (stokes - m.force * v[1]) * dx(domain=square) + m.traction * v[0] * outlet
+
+    smooth = BiLaplacianPrior(coarse, variance=0.2, correlation_length=0.5)
+    return Problem(
+        residual,
+        state_space=space,
+        parameters={
+            "viscosity": Field(coarse, LogNormalPrior(smooth)),
+            "traction": Field(edge, IndependentPrior()),
+            "force": Zones(lambda x: np.floor(3 * x[0]), IndependentPrior()),
+            "inflow": Control(1, bounds=(1, 2)),
+        },
+        dirichlet=[
+            boundary_values(space.sub(0), 0.0, lambda x: (x[1] % 1 < 1e-9) | is_closed),
+            boundary_values(space.sub(0), "inflow", left, profile=lambda x: (x[1] - x[1] ** 2, 0)),
+        ],
+        observation={
+            "pressure": FullState(subspace=1),
+            "velocity": Sensors([(0.4, 0.5), (0.9, 0.1)], subspace=0),
+            "flux": Functionals(lambda state: state[0] * outlet),
+        },
+    )
+
+
+def heat(comm):
+    """Discontinuous elements in 3D, whose start is the parameter."""
+    cube = mesh.create_unit_cube(comm, 2, 2, 2)
+    space, fields = fem.functionspace(cube, ("DG", 0)), fem.functionspace(cube, ("P", 1))
+    prior = BiLaplacianPrior(fields, variance=0.2, correlation_length=0.5)
+    return TransientProblem(
+        lambda u, u_t, m, v, t: (u_t + u**3) * v * dx + avg(exp(m.k)) * jump(u) * jump(v) * dS,
+        state_space=space,
+        parameters={"k": prior, "start": Field(space, IndependentPrior())},
+        initial="start",
+        end=0.03,
+        step=0.01,
+        scheme="crank_nicolson",
+        observation=FullState(),
+        observe_at=[0.015, 0.03],
+    )
+
+
+def results(problem):
+    m = problem.prior.sample(np.random.default_rng(0))
+    at_m = problem.linearize(m)
+    back = at_m.vjp(np.cos(np.arange(len(at_m.value))))
+    return m, at_m.value, at_m.state, at_m.jacobian(), at_m.jvp(m), back
+
+
+def compare(name, **settings):
+    shared = load_problem(name, ranks_per_sample=2, **settings)
+    found = shared.rank_group.lead(lambda: results(shared))
+    if MPI.COMM_WORLD.rank == 0:
+        for ours, wanted in zip(found, results(load_problem(name, **settings)), strict=True):
+            assert np.abs(ours - wanted).max() <= 1e-8 * np.abs(wanted).max(), (name, settings)
+        print("same")
+
+
+if __name__ == "__main__":
+    for preset in sys.argv[1:]:
+        compare(preset, cells=8)
+    compare(f"{__file__}:flow")
+    compare(f"{__file__}:heat", history_megabytes=1e-3)
+    compare("line", cells=4, petsc="-ksp_type cg -pc_type jacobi")
+    closed = load_problem(f"{__file__}:flow", is_closed=True, ranks_per_sample=2)
+    try:
+        closed.rank_group.lead(lambda: results(closed))
+    except SolveError as error:
+        print(error)
+    choice.memory_limit = lambda _: 1e3
+    compare("convection", cells=8)
+    compare(f"{__file__}:flow")
