@@ -13,6 +13,7 @@ from dinokit.data.support.files import reading
 SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|#{2,}$|#+[,;\t]\s*[-+.\d]")
 _MISSING = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing", "-", "--", "?"}
 _MISSING |= {"\N{EN DASH}", "\N{EM DASH}"}
+_NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # From full-width forms.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\xa0\u202f])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")
 
 
@@ -33,9 +34,10 @@ def read_rows(path: Path, sheet: str = "") -> list[Row]:
     with reading(path):
         rows = _of_workbook(path, sheet) if suffix in (".xlsx", ".xlsm") else _of_text(path)
     for row in rows:
+        row.cells[:] = [cell if cell.isascii() else cell.translate(_NARROW) for cell in row.cells]
         while row.cells and not row.cells[-1]:
             row.cells.pop()
-    return [row for row in rows if row.cells]
+    return [row for row in rows if row.cells and not row.cells[0].startswith("```")]
 
 
 def read_number(cell: str) -> float | None:

@@ -48,7 +48,7 @@ class Heading:
         self.text = self.bare = " ".join(text.split())
         self.unit = ""
         if (found := _UNIT.search(self.text)) and not re.search(
-            r"=|^\d+$|^[xyz]$", found["a"] or ""
+            r"=|^[\d.,]+$|^[xyz]$", found["a"] or ""
         ):
             self.bare = self.text[: found.start()]
             self.unit = re.sub("_per_|_", "/", found[found.lastgroup or 0]).strip(" -")

@@ -108,6 +108,7 @@ class Layout:
                 found |= {own: values[same[0]]} if same[0] in values else {}
             elif (keys := self._keys_of(stems[own])).keys() - {"word"} or len(columns) == 1:
                 found[own] = common | {k: v for k, v in keys.items() if k != "word"}
+                self._require_plain_unit(own, stems[own] if "word" in keys else "")
             elif own in bare:
                 found[own] = common
         if not columns and self._table.having("variance"):
@@ -116,6 +117,16 @@ class Layout:
             )
         found = values if alone and not columns else self._complete(found) if found else {}
         return self._melted(found, is_noise=True)
+
+    def _require_plain_unit(self, noise: Column, stem: str) -> None:
+        """Refuse a heading such as `sigma_ppb`, unless the values' ends in the same way."""
+        last, theirs = re.split(r"[ _]", stem)[-1], [words(own.text) for own in self._values]
+        is_shared = any(f" {words(stem)} " in f" {name} " for name in theirs)
+        if last.isalpha() and not (noise.unit or is_shared) and units.factor(last) is not None:
+            raise InputError(
+                f"The heading {noise.text!r} in {self._table.path} seems to name a unit. Put it "
+                "in brackets, as in 'sigma (mm)', and do the same for the values."
+            )
 
     def no_noise(self) -> InputError:
         """Return the error for a table that should have had standard deviations."""

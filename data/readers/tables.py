@@ -193,14 +193,14 @@ def _is_text(cells: list[str], numeric: list[int]) -> bool:
     if not own:
         return len(cells) == 1 and (" " in cells[0] or cells[0].startswith("#"))
     plain = [cell for cell in own if not (_is_number(cell) or is_missing(cell))]
-    slips = (SPREADSHEET_ERROR.match(c) or re.fullmatch(r"[-+.]?\d\S*", c) for c in plain)
+    slips = (SPREADSHEET_ERROR.match(c) or re.fullmatch(r"[-+.(<>]?\d\S*", c) for c in plain)
     return 2 * len(plain) > len(own) and not any(slips)
 
 
 def _is_units(cells: list[str]) -> bool:
     own = [cell for cell in cells if cell.strip("-# ")]
-    unit = rf"[(\[].*[)\]]|{units.COMMON}(/\w+)?"
-    return len(cells) > 1 and all(re.fullmatch(unit, cell) for cell in own) and bool(own)
+    unit = rf"[(\[](?![\d.,]{{2}}).*[)\]]|{units.COMMON}(/\w+)?"
+    return len(cells) > 1 and all(re.fullmatch(unit, cell) for cell in own)
 
 
 def _uncommented(cells: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ TIME = r"(?:ms|s|secs?|seconds?|mins?|minutes?|h|hrs?|hours?|d|days?|weeks?|yrs?
 _OTHERS = r"[nuµmck]?m|ft|(?:kilo|centi|milli)?met(?:re|er)s?|[hkMG]?Pa|m?bar|psi|m?V|k?N|mg|kg"
 COMMON = rf"(?:{TIME}|{_OTHERS}|K|°C|degC|%|pct|percent)"
 """Those that are known as units without brackets, as in `x_mm`."""
+_SHOUTED = re.compile(r"[MCK]?M|[MCKmck]?m|F[Tt]|S|H|M(IN|in)|D(AYS?|ays?)")  # Not megamolar.
 
 
 def factor(unit: str, target: str = "") -> float | None:
@@ -15,6 +16,8 @@ def factor(unit: str, target: str = "") -> float | None:
 
     It is None for units that are unknown or measure different things.
     """
+    if all(_SHOUTED.fullmatch(own) for own in (unit, target) if own):
+        unit, target = unit.lower(), target.lower()
     if unit == target or (not target and unit in ("m", "s")):
         return 1.0
     try:
@@ -37,4 +40,5 @@ def _step(unit: str) -> Any:
 def _registry() -> Any:
     import pint
 
-    return pint.UnitRegistry()
+    (registry := pint.UnitRegistry()).define("ppb = 1e-9")
+    return registry

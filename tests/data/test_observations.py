@@ -111,6 +111,7 @@ def test_a_missing_sensor(read, text):
         ("sensor,value\n1,\n2,\n3,\n", "no values"),
         ("sensor,value (m),sigma (kPa)\n1,1,1\n2,1,1\n3,1,1\n", "in kPa, and its values in m"),
         ("sensor,value,sigma (mm)\n1,1,1\n2,1,1\n3,1,1\n", "name no unit"),
+        ("c_ppm,sigma_ppb\n1,1\n2,1\n4,1\n", "seems to name a unit"),
         ("", "no rows of numbers"),
     ],
 )
@@ -180,6 +181,9 @@ def test_a_misspelt_part_is_not_taken_for_missing(read):
     ("header", "sigma"),
     [
         ("value (m),sigma (mm)", [0.002] * 3),
+        ("VALUE (M),SIGMA (MM)", [0.002] * 3),
+        ("c (M),sigma \uff08mM\uff09", [0.002] * 3),
+        ("c_ppm,measurement error", [2] * 3),
         ("head_m,sigma_cm", [0.02] * 3),
         ("T [°C],std [K]", [2] * 3),
         ("value,uncertainty (%)", [0.005, 0.03, 0.06]),
