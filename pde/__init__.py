@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from dinokit.pde.checks import check_model as check_model
     from dinokit.pde.fem.amplitudes import Amplitudes as Amplitudes
     from dinokit.pde.fem.boundary import boundary_values as boundary_values
+    from dinokit.pde.fem.boundary import pinned_value as pinned_value
+    from dinokit.pde.fem.constraints import periodic as periodic
+    from dinokit.pde.fem.constraints import zero_mean as zero_mean
+    from dinokit.pde.fem.experiments import Experiments as Experiments
+    from dinokit.pde.fem.integral_outputs import integral as integral
     from dinokit.pde.fem.meshes import read_mesh as read_mesh
     from dinokit.pde.fem.observations import FullState as FullState
     from dinokit.pde.fem.observations import Functionals as Functionals
@@ -38,6 +43,7 @@ _MODULE_OF = {
     "Amplitudes": ".fem.amplitudes",
     "BiLaplacianPrior": ".fem.priors",
     "Control": ".fem.parameter_parts",
+    "Experiments": ".fem.experiments",
     "Field": ".fem.parameter_parts",
     "FullState": ".fem.observations",
     "Functionals": ".fem.observations",
@@ -56,8 +62,12 @@ _MODULE_OF = {
     "boundary_values": ".fem.boundary",
     "check_model": ".checks",
     "generate": ".generation.run",
+    "integral": ".fem.integral_outputs",
     "load_problem": ".loading",
+    "periodic": ".fem.constraints",
+    "pinned_value": ".fem.boundary",
     "read_mesh": ".fem.meshes",
+    "zero_mean": ".fem.constraints",
 }
 
 

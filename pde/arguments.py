@@ -1,4 +1,8 @@
-"""Checks of the arrays that callers hand to a model."""
+"""Checks of the arrays and functions that callers hand to a model."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,3 +32,11 @@ def directions(block: ArrayLike, size: int) -> np.ndarray:
             f"({size}, k) with one in each column."
         )
     return array
+
+
+def required_arguments(function: Callable[..., Any]) -> int:
+    """Return how many positional arguments a function needs."""
+    if isinstance(function, np.ufunc):
+        return function.nin
+    arguments = inspect.signature(function).parameters.values()
+    return sum(a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD for a in arguments)

@@ -11,17 +11,23 @@ import ufl
 from dolfinx import fem
 
 from dinokit.data import Description, InputError, Prior, Space
-from dinokit.pde.fem.boundary import Boundary
+from dinokit.pde.fem.boundary import Boundary, Condition
+from dinokit.pde.fem.complex_forms import is_complex, real_residual
+from dinokit.pde.fem.discretized import Discretized
 from dinokit.pde.fem.distributed import Postponed
+from dinokit.pde.fem.equations import Equations
 from dinokit.pde.fem.fingerprints import digest, form_digest
+from dinokit.pde.fem.integral_outputs import refuse_integrals
 from dinokit.pde.fem.known_values import Snapshot, arrays_of
-from dinokit.pde.fem.observations import Discretized, discretize_each
+from dinokit.pde.fem.observations import discretize_each
 from dinokit.pde.fem.parameter_parts import Field, ParameterPart
 from dinokit.pde.fem.parameters import Parameters
 from dinokit.pde.fem.pieces import State, is_used_by_component
 from dinokit.pde.fem.quadrature import with_quadrature
 from dinokit.pde.fem.solver_settings import SolverSettings
 from dinokit.pde.fem.spaces import size_of
+from dinokit.pde.fem.stacking import Stacked
+from dinokit.pde.fem.variables import Variables
 
 
 class WeakFormProblem(ABC):
@@ -44,7 +50,7 @@ class WeakFormProblem(ABC):
         prior: Any,
         parameters: Mapping[str, Any] | None,
         observation: Any,
-        dirichlet: Sequence[fem.DirichletBC],
+        dirichlet: Sequence[Condition],
         solver: SolverSettings | None,
     ) -> None:
         size_of(state_space)
@@ -52,7 +58,7 @@ class WeakFormProblem(ABC):
             raise InputError("Give the problem either `parameter_space` or `parameters`.")
         self.state_space = state_space
         self.parameter_space: Any = parameter_space
-        self.dirichlet = [dirichlet] if isinstance(dirichlet, fem.DirichletBC) else dirichlet
+        self.dirichlet = [dirichlet] if isinstance(dirichlet, Condition.__value__) else dirichlet
         parts = parameters
         if (space := self.parameter_space) is not None:
             parts = {"m": space if isinstance(space, ParameterPart) else Field(space, prior)}
@@ -114,6 +120,46 @@ class WeakFormProblem(ABC):
         other._forget("_equations", *self._of_values)
         return other
 
+    @abstractmethod
+    def linearize(self, m: np.ndarray) -> Any:
+        """Solve at `m`, or raise `SolveError`."""
+
+    @property
+    def known_arrays(self) -> list[np.ndarray]:
+        """The values of the user's constants and functions that the problem holds."""
+        return self._arrays + self._observed_arrays
+
+    @property
+    def matrix_inputs(self) -> set[Any]:
+        """The constants and functions that the tangent matrix holds."""
+        return self._equations.in_tangent
+
+    def sibling(self) -> Self:
+        """Return a copy for other values of the constants, which shares the compiled equations."""
+        self._equations  # noqa: B018
+        other = copy.copy(self)
+        other._forget(*self._of_values)
+        return other
+
+    def linearize_together(self, experiments: Sequence[Any], m: np.ndarray) -> Stacked:
+        """Solve some `Experiment`s of this problem that agree in its `matrix_inputs`."""
+        members = []
+        for experiment in experiments:
+            with experiment() as problem:
+                members.append(problem.linearize(m))
+        return Stacked(members, len(m))
+
+    @property
+    @abstractmethod
+    def _equations(self) -> Equations:
+        """A subclass makes them once, from `_in_real_numbers`."""
+
+    def _in_real_numbers(self, *states: fem.Function) -> tuple[Any, ...]:
+        """Return the residual, and the functions that stand in it for these."""
+        return (
+            real_residual(self._form, states) if self._state.is_complex else (self._form, *states)
+        )
+
     def _take_form(
         self,
         form: Any,
@@ -130,23 +176,30 @@ class WeakFormProblem(ABC):
         states = [one for one in form.coefficients() if symbols.get(one) in ("u", "u_t")]
         if not states:
             raise InputError("The residual does not depend on the state u that it is given.")
+        refuse_integrals(form)
+        self._form = with_quadrature(form)
+        self._symbols = {**symbols, **{f: f"m.{n}" for f, n in self._parameters.functions.items()}}
+        self._boundary.is_complex |= is_complex(form)
+        self._state = State(
+            self.state_space,
+            state_names,
+            by_component=is_used_by_component(form, *states, self._v),
+            is_complex=self._boundary.is_complex,
+        )
+        self._arrays = arrays_of(form, *others, without=self._symbols) + self._boundary.arrays
+        self._observe()
+        forms = [form, *(own for one in self._observed.values() for own in one.forms)]
         used = self._boundary.parts | {one for one in others if isinstance(one, str)}
         for function, name in self._parameters.functions.items():
-            if function not in form.coefficients() and name not in used:
+            if not any(function in own.coefficients() for own in forms) and name not in used:
                 what = "m" if self.parameter_space is not None else f"m.{name}"
                 raise InputError(
                     f"The residual does not depend on the parameter {what} that it is given."
                 )
-        self._form = with_quadrature(form)
-        self._symbols = {**symbols, **{f: f"m.{n}" for f, n in self._parameters.functions.items()}}
-        by_component = is_used_by_component(form, *states, self._v)
-        self._state = State(self.state_space, state_names, by_component=by_component)
-        self._arrays = arrays_of(form, *others, without=self._symbols) + self._boundary.arrays
-        self._observe()
 
     def _observe(self) -> None:
         self._observed: dict[str | None, Discretized] = discretize_each(
-            self._observation, self._state
+            self._observation, Variables(self._state, self._u, self._parameters)
         )
         forms = [form for one in self._observed.values() for form in one.forms]
         arrays = arrays_of(*forms, without=self._symbols)
@@ -155,7 +208,7 @@ class WeakFormProblem(ABC):
 
     @cached_property
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._arrays + self._observed_arrays)
+        return Snapshot(self.known_arrays)
 
     def _follow_changes(self) -> None:
         """Drop all that was computed from constants or functions that have changed since."""
@@ -170,7 +223,7 @@ class WeakFormProblem(ABC):
             vars(self).pop(name, None)
 
     def _describe_state(self) -> Space:
-        return Space([piece.part(with_mass=False) for piece in self._state.pieces])
+        return Space(self._state.parts())
 
     def _physics(self) -> dict[str, list[Any]]:
         """Return all that decides the map from m to q, by the words that a user has for it."""
@@ -183,9 +236,18 @@ class WeakFormProblem(ABC):
             "mesh": [(x := mesh.geometry.x)[0], x - x[0], mesh.geometry.dofmaps[0]],
             "weak form": [form_digest(self._form, self._symbols)],
             "parameter's parts": [slot.placed.expansion for slot in slots.values()],
-            "boundary values": [self._boundary.fixed, *self._boundary_values()],
-            "observation": [one.matrix for one in observed],
+            "boundary values": [
+                *vars(self._boundary.constraints).values(),
+                *self._boundary_values(),
+            ],
+            "observation": [thing for one in observed for thing in self._identity(one)],
         }
+
+    def _identity(self, observed: Discretized) -> list[Any]:
+        if observed.matrix is not None:
+            return [observed.matrix]
+        forms = sorted(form_digest(form, self._symbols) for form in observed.forms)
+        return [*forms, *(part.points for part in observed.parts)]
 
     def _boundary_values(self) -> Sequence[Any]:
         return self._boundary.at()

@@ -8,10 +8,12 @@ import numpy as np
 import ufl
 from dolfinx import fem
 from scipy import sparse
-from ufl.algorithms import expand_derivatives
+from ufl.algorithms import expand_derivatives, extract_coefficients, extract_type
 
 from dinokit.data import InputError
 from dinokit.pde.fem.assembly import MatrixAssembler, VectorAssembler
+from dinokit.pde.fem.complex_forms import copier, inputs_of
+from dinokit.pde.fem.constraints import Constraints
 from dinokit.pde.fem.distributed import sharing_of
 from dinokit.pde.fem.newton import newton
 from dinokit.pde.fem.parameters import ParameterDerivative, Parameters
@@ -41,7 +43,7 @@ class Equations:
         u: fem.Function,
         parameters: Parameters,
         *,
-        fixed: np.ndarray,
+        constraints: Constraints,
         groups: np.ndarray,
         petsc: str,
     ) -> None:
@@ -52,34 +54,44 @@ class Equations:
             raise InputError("Every term of the residual must be linear in v.") from None
         tangent = expand_derivatives(self._tangent_form())
         self._tangent = MatrixAssembler(tangent, entity_maps(tangent))
-        self._in_tangent = {*tangent.coefficients(), *tangent.constants()}
-        self.is_linear = not self._in_tangent & self._states()
+        self.in_tangent = inputs_of(tangent)
+        self._copy_complex_inputs = copier(*form.constants(), *form.coefficients())
+        self.is_linear = not self.in_tangent & self._states()
         sharing = sharing_of(u.function_space)
-        is_idle = sharing.summed(np.diff(self._tangent.matrix.indptr) + fixed) == 0
+        is_idle = sharing.summed(np.diff(self._tangent.matrix.indptr) + ~constraints.free) == 0
         if idle := sharing.total(np.count_nonzero(is_idle)):
             raise InputError(
                 f"{idle} degrees of freedom of the state are in no equation. Integrate the "
                 "residual over the whole mesh, or fix them with a Dirichlet condition."
             )
-        free = np.flatnonzero(~fixed)
-        self.unknowns = Unknowns(self._tangent.matrix, free, groups, petsc, sharing.part(free))
+        self.unknowns = Unknowns(self._tangent.matrix, constraints, groups, petsc, sharing)
         self.free = self.unknowns.order
 
     @property
     def has_fixed_matrix(self) -> bool:
         """Whether the tangent is the same for every state and parameter."""
-        return self.is_linear and not self._in_tangent & self._parameters.functions.keys()
+        return self.is_linear and not self.in_tangent & self._parameters.functions.keys()
 
     @cached_property
+    def is_affine(self) -> bool:
+        """Whether F(u) = F(0) + A u. A term that jumps with u breaks that, and is not in A."""
+        conditions = extract_type(self._form, ufl.classes.Condition)
+        return self.is_linear and not any(self._u in extract_coefficients(c) for c in conditions)
+
+    @cached_property
+    def has_fixed_load(self) -> bool:
+        """Whether F(0) is the same for every parameter."""
+        load = expand_derivatives(ufl.replace(self._form, {self._u: ufl.zero(self._u.ufl_shape)}))
+        return not self._parameters.functions.keys() & load.coefficients()
+
+    @property
     def prolongation(self) -> sparse.csr_array:
         """The matrix P with which a state is P x plus its boundary values."""
-        return sparse.csr_array(sparse.eye_array(len(self._u.x.array), format="csc")[:, self.free])
+        return self.unknowns.prolongation
 
     def state(self, x: np.ndarray, given: Given) -> np.ndarray:
         """Return the whole state, with its boundary values."""
-        u = given.boundary.copy()
-        u[self.free] = x
-        return u
+        return self.unknowns.prolong(x) + given.boundary
 
     def solve(
         self,
@@ -93,6 +105,7 @@ class Equations:
         A `known` tangent is that of these equations if they are linear, and else a nearby one.
         """
         residual, sharing = partial(self.residual, given=given), self.unknowns.sharing
+        guess = self.unknowns.without_means(guess)
         if not self.is_linear:
             factorize = partial(self.tangent, given=given)
             return newton(residual, factorize, guess, settings, sharing, known)
@@ -102,7 +115,7 @@ class Equations:
     def residual(self, x: np.ndarray, given: Given) -> np.ndarray:
         """Return F."""
         self._load(self.state(x, given), given)
-        return self._residual.assemble()[self.free]
+        return self.unknowns.restrict(self._residual.assemble())
 
     def tangent(self, x: np.ndarray, given: Given) -> Tangent:
         """Return dF/du, factored."""
@@ -112,7 +125,10 @@ class Equations:
     def coupling(self, x: np.ndarray, given: Given, *, transpose: bool) -> sparse.csr_array:
         """Return dF/dm at fixed boundary values, or its transpose."""
         self._load(self.state(x, given), given)
-        return self._coupling.assemble(transpose=transpose)
+        if not self.unknowns.are_tied:
+            return self._coupling.assemble(transpose=transpose)
+        tied = sparse.csr_array(self.unknowns.restrict(self._coupling.assemble(transpose=False)))
+        return tied.T if transpose else tied
 
     def lift(self, given: Given) -> np.ndarray:
         """Solve the problem linearized about u = 0, which spreads the boundary values inward."""
@@ -120,11 +136,12 @@ class Equations:
         tangent = self.unknowns.factor(self._tangent.assemble())
         tangent.require_regular()
         r = self._residual.assemble() + tangent.matrix @ given.boundary
-        return -tangent.factor.solve(r[self.free])
+        return -tangent.factor.solve(self.unknowns.restrict(r))
 
     @cached_property
     def _coupling(self) -> ParameterDerivative:
-        return ParameterDerivative(self._form, self._parameters, self.free)
+        rows = np.arange(len(self._u.x.array)) if self.unknowns.are_tied else self.free
+        return ParameterDerivative(self._form, self._parameters, rows)
 
     def _states(self) -> set[Any]:
         """Return the functions of the form that follow the unknowns."""
@@ -136,3 +153,4 @@ class Equations:
     def _load(self, u: np.ndarray, given: Given) -> None:
         self._u.x.array[:] = u
         self._parameters.load(given.m)
+        self._copy_complex_inputs()

@@ -10,6 +10,7 @@ from scipy import sparse
 from ufl import classes
 from ufl.corealg.traversal import unique_post_traversal
 
+from dinokit.pde.fem.complex_numbers import real_vector
 from dinokit.pde.fem.known_values import arrays_of
 
 _COMMUTING = (classes.Sum, classes.Product, classes.Inner)
@@ -37,8 +38,8 @@ def form_digest(form: ufl.Form, names: Mapping[Any, str]) -> str:
     known: dict[Any, str] = {}
     for node in nodes:
         operands = [known[operand] for operand in node.ufl_operands]
-        if isinstance(node, classes.Conj):  # UFL adds one when it swaps an inner product.
-            known[node] = operands[0]
+        if isinstance(node, classes.Conj) and isinstance(node.ufl_operands[0], classes.Inner):
+            known[node] = operands[0]  # UFL adds it when it swaps an inner product.
         elif operands:
             ordered = sorted(operands) if isinstance(node, _COMMUTING) else operands
             known[node] = digest(type(node).__name__, *ordered)
@@ -70,6 +71,8 @@ def _measure(integral: ufl.Integral) -> str:
 
 def _rounded(array: np.ndarray) -> bytes:
     """Keep eight digits. Among numbers of both signs, the rounding of the largest is zero."""
+    if array.dtype.kind == "c":
+        array = real_vector(array)
     if array.dtype.kind != "f":
         return array.astype(np.int64).tobytes()
     if array.size > 81 and array.min() <= 0 <= array.max():

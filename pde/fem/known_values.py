@@ -1,7 +1,7 @@
 """The numbers in a problem that its user may change between solves, such as a `fem.Constant`."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,27 @@ class Snapshot:
         """Whether no array has changed since."""
         return all(np.array_equal(*pair) for pair in self._pairs)
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self) -> contextlib.AbstractContextManager[None]:
         """Give the arrays their earlier values for a while."""
-        changed = [(now, then) for now, then in self._pairs if not np.array_equal(now, then)]
-        current = [now.copy() for now, _ in changed]
-        try:
-            for now, then in changed:
-                now[...] = then
-            yield
-        finally:
-            for (now, _), values in zip(changed, current, strict=True):
-                now[...] = values
+        return holding([(now, then) for now, then in self._pairs if not np.array_equal(now, then)])
+
+
+@contextlib.contextmanager
+def holding(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Iterator[None]:
+    """Give the first array of each pair the values of the second for a while."""
+    current = [array.copy() for array, _ in pairs]
+    try:
+        for array, values in pairs:
+            array[...] = values
+        yield
+    finally:
+        for (array, _), values in zip(pairs, current, strict=True):
+            array[...] = values
+
+
+def is_among(array: np.ndarray, arrays: Iterable[np.ndarray]) -> bool:
+    """Whether the memory of an array is that of one of the others."""
+    return any(np.may_share_memory(array, other) for other in arrays)
 
 
 def arrays_of(*things: Any, without: Collection[Any] = ()) -> list[np.ndarray]:

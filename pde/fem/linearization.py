@@ -7,9 +7,10 @@ import numpy as np
 from scipy import sparse
 
 from dinokit.pde.arguments import directions
+from dinokit.pde.fem.discretized import Discretized
 from dinokit.pde.fem.equations import Equations, Given
 from dinokit.pde.fem.known_values import Snapshot
-from dinokit.pde.fem.observations import Discretized
+from dinokit.pde.fem.stacking import Stacked
 from dinokit.pde.fem.tangent import Tangent
 
 
@@ -66,7 +67,7 @@ class ProblemLinearization:
         if self._boundary_by_m is not None:
             fixed = by_state @ self._boundary_by_m
             direct = fixed if direct is None else direct + fixed
-        return -by_state[:, self._equations.free], direct
+        return -(by_state @ self._equations.prolongation), direct
 
     @cached_property
     def _tangent(self) -> Tangent:
@@ -86,5 +87,45 @@ class ProblemLinearization:
             coupling = self._equations.coupling(self._x, self._given, transpose=transpose)
         if self._boundary_by_m is None:
             return coupling
-        fixed = (self._tangent.matrix @ self._boundary_by_m)[self._equations.free]
+        fixed = self._equations.unknowns.restrict(self._tangent.matrix @ self._boundary_by_m)
         return sparse.csr_array(coupling + (fixed.T if transpose else fixed))
+
+
+class SharedLinearization(Stacked):
+    """Experiments with one factorization. If they are also observed alike, they share adjoints.
+
+    Then J_e = D_e - (B A^-1) C_e for each experiment e, and B A^-1 is found once.
+    """
+
+    def jvp(self, dm: np.ndarray) -> np.ndarray:
+        """Return J @ dm, for a vector (dM,) or a block (dM, k)."""
+        dm = directions(dm, self._columns)
+        return self.jacobian() @ dm if self._jacobian_is_quicker(dm) else super().jvp(dm)
+
+    def vjp(self, w: np.ndarray) -> np.ndarray:
+        """Return J.T @ w, for a vector (dQ,) or a block (dQ, k)."""
+        w = directions(w, len(self.value))
+        return self.jacobian().T @ w if self._jacobian_is_quicker(w) else super().vjp(w)
+
+    def jacobian(self) -> np.ndarray:
+        """Return J, (dQ, dM)."""
+        members, first = self.experiments, self.experiments[0]
+        if not self._shares_adjoints or self._columns * len(members) < len(first.value):
+            return super().jacobian()
+        left = sparse.hstack([one._coupling for one in members], format="csr").T
+        loads = sparse.csr_array(first._outputs[0].T)
+        blocks = first._tangent.factor.solve_and_apply(left, loads, transpose=True)
+        whole = blocks.reshape(len(members), self._columns, -1).swapaxes(1, 2)
+        whole = whole.reshape(len(self.value), self._columns)
+        if first._boundary_by_m is None:
+            return whole
+        return whole + sparse.vstack([one._outputs[1] for one in members])
+
+    @property
+    def _shares_adjoints(self) -> bool:
+        first = self.experiments[0]._observation
+        return first.matrix is not None and all(e._observation is first for e in self.experiments)
+
+    def _jacobian_is_quicker(self, block: np.ndarray) -> bool:
+        rows = len(self.experiments[0].value)
+        return block.ndim == 2 and self._shares_adjoints and rows <= block.shape[1]

@@ -4,11 +4,14 @@ FEniCSx's own search has tolerances in absolute lengths. It also takes each cell
 hull of its nodes, which a curved cell or a hexahedron with warped faces is not.
 """
 
+import contextlib
 from typing import Any
 
 import numpy as np
 from dolfinx import fem, geometry
 from scipy import sparse
+
+from dinokit.data import InputError
 
 _BULGE = 0.25  # How far a curved cell may reach beyond its nodes, relative to its size.
 _CURVE_ERROR = 0.01  # How far it may then lie from the true boundary that a sensor sits on.
@@ -77,9 +80,27 @@ def point_values(
     return matrix
 
 
+def reference_points(mesh: Any, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Return the coordinates of each point in the reference cell, for the cell that holds it."""
+    mapping = mesh.geometry.cmaps[0]
+    nodes = mesh.geometry.x[mesh.geometry.dofmaps[0][cells], : mesh.geometry.dim]
+    sizes = np.linalg.norm(np.ptp(nodes, axis=1), axis=1)[:, None, None]
+    pairs = ((own - nodes[:, :1]) / sizes for own in (points[:, None], nodes))
+    return np.vstack([mapping.pull_back(*pair) for pair in zip(*pairs, strict=True)])
+
+
 def in_space(points: np.ndarray) -> np.ndarray:
     """Return the points with three coordinates each."""
     return np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
+
+
+def as_point(given: Any, mesh: Any, what: str) -> np.ndarray:
+    """Return the three coordinates of a point or a vector that a user gives."""
+    with contextlib.suppress(TypeError, ValueError):
+        point = np.atleast_1d(np.array(given, dtype=np.float64))
+        if point.shape in ((mesh.geometry.dim,), (3,)) and np.isfinite(point).all():
+            return in_space(point[None])[0]
+    raise InputError(f"{what} needs {mesh.geometry.dim} finite coordinates, not {given!r:.60}.")
 
 
 def _simplex_gaps(edges: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -55,6 +55,20 @@ def newton(
     return iteration.u, tangent
 
 
+def solve_together(
+    tangent: Tangent, residuals: np.ndarray, settings: SolverSettings
+) -> tuple[np.ndarray, bool]:
+    """Solve A x + r = 0 for each column r, and say whether all solutions meet the tolerance."""
+    unknowns, solve = tangent.unknowns, tangent.factor.solve_and_apply
+    if not unknowns.sharing.is_finite(residuals):
+        return residuals, False
+    x = -solve(unknowns.identity, residuals)
+    steps = -solve(unknowns.identity, residuals + unknowns.product(tangent.matrix, x))
+    pairs = zip(steps.T, x.T, strict=True)
+    norms, tolerance = unknowns.norms, settings.tolerance
+    return x + steps, all((norms(step) <= tolerance * norms(own)).all() for step, own in pairs)
+
+
 class _Iteration:
     """The iterate `u` with its residual, and the scales in which steps from it are measured."""
 

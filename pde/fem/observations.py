@@ -2,48 +2,30 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
-import ufl
+from dolfinx import fem
 from dolfinx.fem import FunctionSpace
 from numpy.typing import ArrayLike
 from scipy import sparse
+from ufl.algorithms import estimate_total_polynomial_degree, expand_derivatives
 
 from dinokit.data import InputError, Part
 from dinokit.data.readers.points import read_points
-from dinokit.pde.fem.assembly import assemble_vector
-from dinokit.pde.fem.locating import locate, point_values
+from dinokit.pde.fem.discretized import Discretized, Nonlinear, joined
+from dinokit.pde.fem.integral_outputs import functional
+from dinokit.pde.fem.locating import locate, point_values, reference_points
 from dinokit.pde.fem.pieces import Piece, State
-from dinokit.pde.fem.quadrature import with_quadrature
-from dinokit.pde.fem.submeshes import entity_maps
-
-
-@dataclass(frozen=True, eq=False)
-class Discretized:
-    """An observation of one state: q = `matrix` @ u, whose entries are the `parts`."""
-
-    matrix: sparse.csr_array
-    parts: list[Part]
-    forms: Sequence[ufl.Form] = ()
-    """Those whose constants and functions the matrix holds."""
-
-    def value(self, u: np.ndarray, m: np.ndarray) -> np.ndarray:
-        """Return q."""
-        return self.matrix @ u
-
-    def derivatives(
-        self, u: np.ndarray, m: np.ndarray
-    ) -> tuple[sparse.csr_array, sparse.csr_array | None]:
-        """Return dq/du, and dq/dm at a fixed u if that is not zero."""
-        return self.matrix, None
+from dinokit.pde.fem.point_outputs import PointOutputs, components_of
+from dinokit.pde.fem.variables import Variables
 
 
 class Observation(Protocol):
     """What a problem needs to turn a state into outputs."""
 
-    def discretize(self, state: State, name: str | None = None) -> Discretized:
+    def discretize(self, variables: Variables, name: str | None = None) -> Discretized:
         """Return the observation of this state. Its parts take their names from `name`."""
 
 
@@ -53,17 +35,30 @@ class Sensors:
     Each sensor gives all components of the state in turn, or those of one `subspace`, given by its
     number or its name. The readings of each part of the state are a part of the output.
 
+    Instead of the state, they can read any UFL expression: `of` takes (u) or (u, m) and returns
+    one, or a dictionary that names several. Between cells, a sensor reads the values of one side.
+
+        >>> from ufl import exp, grad
         >>> pressures = Sensors([(0.25, 0.5), (0.75, 0.5)], subspace=1)
+        >>> fluxes = Sensors([(0.3, 0.4)], of=lambda u, m: -exp(m) * grad(u))
     """
 
     def __init__(
-        self, points: ArrayLike | os.PathLike[str], *, subspace: int | str | None = None
+        self,
+        points: ArrayLike | os.PathLike[str],
+        *,
+        subspace: int | str | None = None,
+        of: Callable[..., Any] | None = None,
     ) -> None:
-        self._points, self._subspace = points, subspace
+        _require_one(subspace, of)
+        self._points, self._subspace, self._of = points, subspace, of
 
-    def discretize(self, state: State | FunctionSpace, name: str | None = None) -> Discretized:
-        """Return the matrix of point values, or raise for a sensor outside the mesh."""
-        state = State.of(state)
+    def discretize(
+        self, variables: Variables | FunctionSpace, name: str | None = None
+    ) -> Discretized:
+        """Return the map to the readings, or raise for a sensor outside the mesh."""
+        variables = Variables.of(variables)
+        state = variables.state
         points = self._read(state.space.mesh.geometry.dim)
         if ((cells := locate(state.space.mesh, points)) < 0).any():
             place = ", ".join(f"{x:.10g}" for x in points[cells.argmin()])
@@ -71,17 +66,21 @@ class Sensors:
                 f"Sensor {cells.argmin()} (counting from 0) at ({place}) lies outside the mesh. "
                 "Move it inside or remove it."
             )
+        if self._of is not None:
+            named, forms = components_of(self._of, variables, name)
+            sizes = [len(own) for own in named.values()]
+            parts = _readings(list(named), sizes, points)
+            places = reference_points(state.space.mesh, points, cells)
+            scalars = [one for own in named.values() for one in own]
+            return Nonlinear(None, parts, forms, [PointOutputs(scalars, variables, cells, places)])
         pieces = state.select(self._subspace)[0]
         sizes = [piece.space.value_size for piece in pieces]
-        numbers = np.arange(len(points) * sum(sizes)).reshape(len(points), -1)
-        entries = [block.ravel() for block in np.split(numbers, np.cumsum(sizes)[:-1], axis=1)]
+        parts = _readings(_names(name, state, pieces), sizes, points)
         identity = sparse.eye_array(state.size, format="csr")
         rows = [point_values(piece.space, points, cells) @ identity[piece.dofs] for piece in pieces]
-        parts = [
-            Part(own, len(at), points, size, entries=at)
-            for own, at, size in zip(_names(name, state, pieces), entries, sizes, strict=True)
-        ]
-        return Discretized(sparse.vstack(rows, format="csr")[np.argsort(np.hstack(entries))], parts)
+        order = np.argsort(np.hstack([part.entries for part in parts]))
+        found = Discretized(sparse.vstack(rows, format="csr")[order], parts)
+        return found.of_complex_state() if state.is_complex else found
 
     def _read(self, dimension: int) -> np.ndarray:
         given = self._points
@@ -106,56 +105,63 @@ class Sensors:
 
 
 class Functionals:
-    """Integrals that are linear in the state. Each is a part of the output, in a unit of its own.
+    """Integrals of the state and the parameter. Each is a part of the output, in a unit of its own.
 
-    `forms` takes the state and returns a list of forms, or a dictionary that names them.
+    `forms` takes (u) or (u, m) and returns a list of forms, or a dictionary that names them. An
+    entry may also be any UFL function of the values `integral(form)`, such as a ratio.
 
-        >>> from ufl import ds, dx
+        >>> from ufl import ds, dx, exp, grad
         >>> totals = Functionals(lambda u: {"heat": u * dx, "loss": 2.5 * u * ds})
+        >>> energy = Functionals(lambda u, m: [exp(m) * grad(u) ** 2 * dx])
     """
 
-    def __init__(self, forms: Callable[[Any], Sequence[ufl.Form] | Mapping[str, ufl.Form]]) -> None:
+    def __init__(self, forms: Callable[..., Sequence[Any] | Mapping[str, Any]]) -> None:
         self._forms = forms
 
-    def discretize(self, state: State | FunctionSpace, name: str | None = None) -> Discretized:
-        """Assemble each functional as one row."""
-        state = State.of(state)
-        given = self._forms(ufl.TestFunction(state.space))
-        given = [given] if isinstance(given, ufl.Form) else given
+    def discretize(
+        self, variables: Variables | FunctionSpace, name: str | None = None
+    ) -> Discretized:
+        """Return the map to the integrals. Those that are linear in u become rows of a matrix."""
+        variables = Variables.of(variables)
+        given = variables.evaluate(self._forms)
+        given = given if isinstance(given, Mapping | list | tuple) else [given]
         forms: dict[Any, Any] = dict(given if isinstance(given, Mapping) else enumerate(given))
         if not forms:
             raise InputError("`Functionals` got no form. Return one or more, such as [u * dx].")
-        rows: list[sparse.csr_array] = []
-        parts = []
+        each = []
         for key, form in forms.items():
-            if not isinstance(form, ufl.Form) or len(form.arguments()) != 1:
-                raise InputError(
-                    f"Functional {key} must be an integral of the state, as u * dx is."
-                )
-            try:
-                row = assemble_vector(with_quadrature(form), entity_maps(form))
-            except ufl.algorithms.check_arities.ArityMismatch:
-                raise InputError(f"Functional {key} is not linear in the state.") from None
-            if not row.any():
-                raise InputError(f"Functional {key} is zero for every state. Check its tag.")
             own = key if isinstance(key, str) else (name or "q") + f"_{key}" * (len(forms) > 1)
-            parts.append(Part(own, 1, entries=np.array([len(rows)])))
-            rows.append(sparse.csr_array(row[None]))
-        return Discretized(sparse.vstack(rows, format="csr"), parts, list(forms.values()))
+            each.append(functional(form, variables, own, f"Functional {key}"))
+        return joined(each)
 
 
 class FullState:
     """Every degree of freedom of the state, or of its `subspace`, measured in the L2 norm.
 
-    >>> velocity = FullState(subspace=0)
+    With `of`, as for `Sensors`, it is an expression such as a stress instead. That is interpolated
+    into a discontinuous field, of at most the state's degree.
+
+        >>> from ufl import exp, grad
+        >>> velocity = FullState(subspace=0)
+        >>> flux = FullState(of=lambda u, m: -exp(m) * grad(u))
     """
 
-    def __init__(self, *, subspace: int | str | None = None) -> None:
-        self._subspace = subspace
+    def __init__(
+        self, *, subspace: int | str | None = None, of: Callable[..., Any] | None = None
+    ) -> None:
+        _require_one(subspace, of)
+        self._subspace, self._of = subspace, of
 
-    def discretize(self, state: State | FunctionSpace, name: str | None = None) -> Discretized:
-        """Return rows of the identity, with each part's nodes and mass matrix."""
-        state = State.of(state)
+    def discretize(
+        self, variables: Variables | FunctionSpace, name: str | None = None
+    ) -> Discretized:
+        """Return the map to the fields, with each part's nodes and mass matrix."""
+        variables = Variables.of(variables)
+        if self._of is not None:
+            named, forms = components_of(self._of, variables, name)
+            fields = [_field(own, scalars, variables) for own, scalars in named.items()]
+            return replace(joined(fields), forms=forms)
+        state = variables.state
         pieces, dofs = state.select(self._subspace)
         places = np.empty(state.size, dtype=np.int64)
         places[dofs] = np.arange(len(dofs))
@@ -163,10 +169,11 @@ class FullState:
             replace(piece, name=own, dofs=places[piece.dofs]).part(with_mass=True)
             for own, piece in zip(_names(name, state, pieces), pieces, strict=True)
         ]
-        return Discretized(sparse.eye_array(state.size, format="csr")[dofs], parts)
+        found = Discretized(sparse.eye_array(state.size, format="csr")[dofs], parts)
+        return found.of_complex_state() if state.is_complex else found
 
 
-def discretize_each(observation: Any, state: State) -> dict[str | None, Discretized]:
+def discretize_each(observation: Any, variables: Variables) -> dict[str | None, Discretized]:
     """Discretize one observation, or each of a dictionary that names several."""
     named = observation if isinstance(observation, Mapping) else {None: observation}
     if not named or not all(hasattr(one, "discretize") for one in named.values()):
@@ -174,19 +181,34 @@ def discretize_each(observation: Any, state: State) -> dict[str | None, Discreti
             "`observation` must be Sensors(...), Functionals(...), FullState() or a dictionary "
             f"that names several of them, not {observation!r:.60}."
         )
-    return {name: one.discretize(state, name) for name, one in named.items()}
+    return {name: one.discretize(variables, name) for name, one in named.items()}
 
 
-def joined(observations: Sequence[Discretized]) -> Discretized:
-    """Return the observation whose outputs are those of these, one after another."""
-    starts = np.cumsum([0, *(one.matrix.shape[0] for one in observations)])
-    parts = [
-        replace(part, entries=start + part.entries)
-        for one, start in zip(observations, starts, strict=False)
-        for part in one.parts
+def _require_one(subspace: Any, of: Any) -> None:
+    if subspace is not None and of is not None:
+        raise InputError("Give `subspace` or `of`, not both: `of` gets the whole state.")
+
+
+def _readings(names: list[str], sizes: list[int], points: np.ndarray) -> list[Part]:
+    """Return the parts of outputs in which each point gives all its values in turn."""
+    numbers = np.arange(len(points) * sum(sizes)).reshape(len(points), -1)
+    blocks = np.split(numbers, np.cumsum(sizes)[:-1], axis=1)
+    return [
+        Part(name, block.size, points, block.shape[1], entries=block.ravel())
+        for name, block in zip(names, blocks, strict=True)
     ]
-    matrix = sparse.vstack([one.matrix for one in observations], format="csr")
-    return Discretized(matrix, parts, [form for one in observations for form in one.forms])
+
+
+def _field(name: str, scalars: list[Any], variables: Variables) -> Discretized:
+    own, count = variables.state.space, len(scalars)
+    needed = max(estimate_total_polynomial_degree(expand_derivatives(one)) for one in scalars)
+    degree = min(needed, own.ufl_element().embedded_superdegree)
+    space = fem.functionspace(own.mesh, ("DG", degree, (count,) if count > 1 else ()))
+    nodes = space.dofmap.list
+    cells, local = np.divmod(np.argsort(nodes, axis=None), nodes.shape[1])
+    outputs = PointOutputs(scalars, variables, cells, space.element.interpolation_points[local])
+    part = Piece(name, space, np.arange(nodes.size * count)).part(with_mass=True)
+    return Nonlinear(None, [part], (), [outputs])
 
 
 def _names(name: str | None, state: State, pieces: list[Piece]) -> list[str]:

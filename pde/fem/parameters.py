@@ -98,7 +98,7 @@ class Parameters:
         A scalar part gives every component its value.
         """
         slot, block = self.slot(name), space.dofmap.bs
-        source, expansion = slot.placed.space, slot.placed.expansion
+        source = slot.placed.space
         if source == space:
             matrix = sparse.eye_array(len(slot.function.x.array), format="csr")[dofs]
         elif space.ufl_element().is_mixed or not space.element.interpolation_ident:
@@ -113,8 +113,13 @@ class Parameters:
         else:
             nodes, of_dof = np.unique(dofs // block, return_inverse=True)
             matrix = values_at_nodes(source, space, nodes)[of_dof * size + dofs % size]
-        own = sparse.eye_array(slot.placed.size, self.size, k=slot.entries.start, format="csr")
-        return sparse.csr_array(matrix @ (own if expansion is None else expansion @ own))
+        return sparse.csr_array(matrix @ self.expansion(name))
+
+    def expansion(self, name: str) -> sparse.csr_array:
+        """Return the matrix from m to the degrees of freedom of a part's function."""
+        placed, start = self.slots[name].placed, self.slots[name].entries.start
+        own = sparse.eye_array(placed.size, self.size, k=start, format="csr")
+        return own if placed.expansion is None else placed.expansion @ own
 
     def _prior_of(self, name: str) -> Any:
         slot = self.slots[name]

@@ -12,6 +12,7 @@ from ufl.corealg.traversal import unique_pre_traversal
 
 from dinokit.data import InputError, Part
 from dinokit.pde.fem.assembly import mass_matrix
+from dinokit.pde.fem.complex_numbers import complex_part
 from dinokit.pde.fem.locating import point_values
 from dinokit.pde.fem.spaces import collapse, plain_mesh, size_of
 
@@ -77,7 +78,10 @@ class State:
         names: Sequence[str] | None = None,
         *,
         by_component: bool = False,
+        is_complex: bool = False,
     ) -> None:
+        self.is_complex = is_complex
+        """If so, vectors hold two real numbers for each of the `size` degrees of freedom."""
         self.space, self.size, self.is_named = space, size_of(space), names is not None
         names = [names] if isinstance(names, str) else names
         if names is not None:
@@ -91,18 +95,18 @@ class State:
                 )
             self.pieces = [replace(p, name=n) for p, n in zip(self.pieces, names, strict=True)]
 
-    @classmethod
-    def of(cls, given: State | fem.FunctionSpace) -> State:
-        """Return a state, for which its space may stand."""
-        return given if isinstance(given, State) else cls(given)
-
     def groups(self) -> np.ndarray:
-        """Return a label for each degree of freedom: one for each component of each piece."""
+        """Return a label for each real number: one for each component of each piece."""
         labels, count = np.empty(self.size, dtype=np.int64), 0
         for piece in self.pieces:
             labels[piece.dofs] = count + np.arange(len(piece.dofs)) % piece.space.dofmap.bs
             count += piece.space.dofmap.bs
-        return labels
+        return np.repeat(labels, 2) if self.is_complex else labels
+
+    def parts(self) -> list[Part]:
+        """Describe the pieces, without mass matrices."""
+        parts = [piece.part(with_mass=False) for piece in self.pieces]
+        return [complex_part(part) for part in parts] if self.is_complex else parts
 
     def select(self, subspace: int | str | None) -> tuple[list[Piece], np.ndarray]:
         """Return the pieces of a subspace, given by number or name, and its degrees of freedom."""

@@ -14,10 +14,15 @@ from dinokit.data import InputError, Space
 from dinokit.data.model import SolveError
 from dinokit.pde.arguments import parameter_vector
 from dinokit.pde.fem.base import WeakFormProblem
+from dinokit.pde.fem.boundary import Condition
+from dinokit.pde.fem.continuation import Continuation
+from dinokit.pde.fem.discretized import Discretized, joined
 from dinokit.pde.fem.equations import Equations, Given
-from dinokit.pde.fem.linearization import ProblemLinearization
-from dinokit.pde.fem.observations import Discretized, Observation, joined
+from dinokit.pde.fem.linearization import ProblemLinearization, SharedLinearization
+from dinokit.pde.fem.newton import solve_together
+from dinokit.pde.fem.observations import Observation
 from dinokit.pde.fem.solver_settings import SolverSettings
+from dinokit.pde.fem.stacking import Stacked
 from dinokit.pde.fem.state_values import affine_value, state_values
 from dinokit.pde.fem.tangent import Tangent
 
@@ -27,12 +32,17 @@ class Problem(WeakFormProblem):
 
     The parameter is one field of `parameter_space` with its `prior`, or the named `parameters`,
     which the residual reads as `m.name`. `observation` is one, or a dictionary of several.
-    `dirichlet` lists results of `boundary_values`. `state_names` names the subspaces of the state.
+    `dirichlet` lists results of `boundary_values`, `pinned_value`, `periodic` and `zero_mean`.
+    `state_names` names the subspaces of the state. If the residual or a boundary value holds a
+    complex number, u is complex, and each complex output is a real and an imaginary part.
 
     Newton's method starts from `initial_guess`: a number, nodal values, a function of points, or a
     dictionary of such for the state's parts. Without one it starts from the solution at the prior's
-    centre. No result depends on an earlier one. The mesh lies on one rank (`MPI.COMM_SELF`), and
-    nothing here is collective.
+    centre. If it fails, `continuation` leads it there from an easy problem: `{load: 0.0}` gives the
+    easy value of a `fem.Constant`, or of a part of m by its name.
+
+    No result depends on an earlier one. The mesh lies on one rank (`MPI.COMM_SELF`), and nothing
+    here is collective.
 
         >>> from dolfinx import fem, mesh
         >>> from mpi4py import MPI
@@ -56,6 +66,7 @@ class Problem(WeakFormProblem):
         "_guess",
         "_at_centre",
         "_fixed_tangent",
+        "_load",
     )
 
     def __init__(
@@ -67,9 +78,10 @@ class Problem(WeakFormProblem):
         parameter_space: fem.FunctionSpace | None = None,
         prior: Any = None,
         parameters: Mapping[str, Any] | None = None,
-        dirichlet: Sequence[fem.DirichletBC] = (),
+        dirichlet: Sequence[Condition] = (),
         state_names: Sequence[str] | None = None,
         initial_guess: Any = None,
+        continuation: Mapping[fem.Constant | str, Any] | None = None,
         solver: SolverSettings | None = None,
     ) -> None:
         super().__init__(
@@ -86,6 +98,9 @@ class Problem(WeakFormProblem):
         self.residual, self._initial_guess = residual, initial_guess
         form = residual(self._u, self._parameters.symbol, self._v)
         self._take_form(form, state_names, {self._u: "u"}, [initial_guess])
+        self._continuation = None
+        if continuation is not None:
+            self._continuation = Continuation(continuation, self._parameters, self._arrays)
 
     @property
     def observation(self) -> Discretized:
@@ -100,10 +115,35 @@ class Problem(WeakFormProblem):
 
     def linearize(self, m: np.ndarray) -> ProblemLinearization:
         """Solve at `m`, or raise `SolveError`."""
-        observation, equations = self.observation, self._equations
+        self._follow_changes()
         given = self._given(parameter_vector(m, self._parameters.size))
         guess = self._at_centre if self._guess is None else None
-        x, tangent = self._solve(given, guess, self.solver)
+        return self._linearization(given, *self._solve(given, guess, self.solver))
+
+    def linearize_together(self, experiments: Sequence[Any], m: np.ndarray) -> Stacked:
+        """Solve some `Experiment`s that agree in the matrix, in one block if they are linear."""
+        equations, givens, residuals = self._equations, [], []
+        if not equations.is_affine:
+            return super().linearize_together(experiments, m)
+        zero = np.zeros(len(equations.free))
+        for experiment in experiments:
+            with experiment() as problem:
+                problem._follow_changes()
+                givens.append(given := problem._given(m))
+                if len(givens) == 1:
+                    tangent = problem._fixed_tangent or equations.tangent(zero, given)
+                    tangent.require_regular()
+                residuals.append(problem._residual_at_zero(given, tangent))
+        block, are_solved = solve_together(tangent, np.array(residuals).T, self.solver)
+        members = []
+        for experiment, given, x in zip(experiments, givens, block.T.copy(), strict=True):
+            with experiment() as problem:
+                solved = x if are_solved else equations.solve(zero, given, self.solver, tangent)[0]
+                members.append(problem._linearization(given, solved, tangent))
+        return SharedLinearization(members, len(m))
+
+    def _linearization(self, given: Given, x: np.ndarray, tangent: Tangent) -> ProblemLinearization:
+        observation, equations = self._joined, self._equations
         value = observation.value(equations.state(x, given), given.m)
         known = tangent if equations.is_linear else None
         return ProblemLinearization(
@@ -112,11 +152,12 @@ class Problem(WeakFormProblem):
 
     @cached_property
     def _equations(self) -> Equations:
+        form, u = self._in_real_numbers(self._u)
         return Equations(
-            self._form,
-            self._u,
+            form,
+            u,
             self._parameters,
-            fixed=self._boundary.fixed,
+            constraints=self._boundary.constraints,
             groups=self._state.groups(),
             petsc=self.solver.petsc,
         )
@@ -158,8 +199,38 @@ class Problem(WeakFormProblem):
     def _solve(
         self, given: Given, guess: np.ndarray | None, settings: SolverSettings
     ) -> tuple[np.ndarray, Tangent]:
+        try:
+            return self._newton(given, guess, settings, self._fixed_tangent)
+        except SolveError:
+            if self._continuation is None or self._equations.is_affine:
+                raise
+
+        def on_the_way(m: np.ndarray, *others: Any) -> tuple[np.ndarray, Tangent]:
+            return self._newton(Given(m, affine_value(self._boundary.at(), m)), *others, None)
+
+        return self._continuation.follow(on_the_way, given.m, settings)
+
+    def _newton(
+        self,
+        given: Given,
+        guess: np.ndarray | None,
+        settings: SolverSettings,
+        known: Tangent | None,
+    ) -> tuple[np.ndarray, Tangent]:
         guess = self._first_guess(given) if guess is None else guess
-        return self._equations.solve(guess, given, settings, self._fixed_tangent)
+        return self._equations.solve(guess, given, settings, known)
+
+    def _residual_at_zero(self, given: Given, tangent: Tangent) -> np.ndarray:
+        """Return F at x = 0, for affine equations."""
+        equations = self._equations
+        if not equations.has_fixed_load:
+            return equations.residual(np.zeros(len(equations.free)), given)
+        if "_load" not in vars(self):
+            without_boundary = Given(given.m, np.zeros_like(given.boundary))
+            self._load = equations.residual(np.zeros(len(equations.free)), without_boundary)
+        if not given.boundary.any():
+            return self._load
+        return self._load + equations.unknowns.restrict(tangent.matrix @ given.boundary)
 
     def _first_guess(self, given: Given) -> np.ndarray:
         equations = self._equations
@@ -173,4 +244,5 @@ class Problem(WeakFormProblem):
         return np.zeros(len(equations.free))
 
     def _physics(self) -> dict[str, list[Any]]:
-        return super()._physics() | {"initial guess": list(self._guess or ())}
+        easy = self._continuation.easy_values if self._continuation else ()
+        return super()._physics() | {"initial guess": [*(self._guess or ()), *easy]}

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from dinokit.data import InputError
+from dinokit.pde.fem.complex_numbers import real_affine
 from dinokit.pde.fem.parameters import Parameters
 from dinokit.pde.fem.pieces import State
 from dinokit.pde.fem.spaces import as_function, collapse
@@ -20,7 +21,7 @@ def state_values(given: Any, state: State, parameters: Parameters) -> Affine:
 
     What the dictionary leaves out is zero.
     """
-    values, by_m = np.zeros(state.size), None
+    values, by_m = np.zeros(state.size, dtype=complex if state.is_complex else float), None
     for key, value in given.items() if isinstance(given, Mapping) else [(None, given)]:
         pieces, dofs = state.select(key)
         space = state.space if key is None else pieces[0].space
@@ -34,10 +35,10 @@ def state_values(given: Any, state: State, parameters: Parameters) -> Affine:
                 "A mixed state takes a function of points for each subspace, as in {0: f, 1: 0.0}."
             )
         else:
-            values[dofs] = as_function(space, value).x.array
+            values[dofs] = as_function(space, value, values.dtype).x.array
     if not np.isfinite(values).all():
         raise InputError("The initial state or guess holds NaN or infinity.")
-    return values, by_m
+    return real_affine(values, by_m) if state.is_complex else (values, by_m)
 
 
 def affine_value(affine: Affine, m: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from dinokit.data.model import SolveError
+from dinokit.pde.fem.constraints import Constraints
+from dinokit.pde.fem.means import SolverWithMeans, left_out
 from dinokit.pde.linear.choice import choose_solver
 from dinokit.pde.linear.interface import Factor
 from dinokit.pde.linear.sharing import Sharing
@@ -16,27 +18,82 @@ _REFINEMENTS = 3
 
 
 class Unknowns:
-    """The free degrees of freedom, in groups of one unit each. Other ranks may share some."""
+    """The degrees of freedom that are solved for, of which other ranks may share some.
+
+    They lie in groups of one unit each. With P the `prolongation`, a state is P x plus its boundary
+    values, and the equations are P^T F = 0, up to the multipliers of any zero means.
+    """
 
     def __init__(
         self,
         pattern: sparse.csr_array,
-        free: np.ndarray,
+        constraints: Constraints,
         groups: np.ndarray,
         petsc: str,
         sharing: Sharing,
     ) -> None:
-        self._pattern, self.order, self.sharing = pattern, free, sharing
+        """`groups` and `sharing` are those of all degrees of freedom."""
+        self._pattern, self._ties, self._tying = pattern, constraints.ties, None
+        free, means, modes = np.flatnonzero(constraints.free), constraints.means, constraints.modes
+        if self._ties is not None:
+            pattern, self._tying = _tied_pattern(pattern, self._ties)
+        last = free[:0] if modes is None else free[left_out(modes[:, free])]
+        inner = free[np.isin(free, last, invert=True)]
+        self.order = order = np.concatenate([inner, last])
+        self.sharing = sharing.part(free)
         labels = np.unique(np.concatenate(sharing.gathered(np.unique(groups[free]))))
-        self.groups, self.group_count = np.searchsorted(labels, groups[free]), len(labels)
-        self._solver = choose_solver(pattern, free, petsc, groups=self.groups, sharing=sharing)
-        self.noise = sharing.spread(np.random.default_rng(0).uniform(-1.0, 1.0, sharing.owned))
+        self.groups, self.group_count = np.searchsorted(labels, groups[order]), len(labels)
+        self.noise = self.sharing.spread(
+            np.random.default_rng(0).uniform(-1, 1, self.sharing.owned)
+        )
+        self._solver = choose_solver(
+            pattern, inner, petsc, groups=self.groups[: len(inner)], sharing=sharing.part(inner)
+        )
+        self._means = None
+        if means is not None and modes is not None:
+            means = means if self._ties is None else means @ self._ties
+            self._solver = SolverWithMeans(self._solver, pattern, last, means)
+            means, self._modes = means[:, order], modes[:, order]
+            self._means = np.linalg.solve(means @ self._modes.T, means)
+
+    @property
+    def are_tied(self) -> bool:
+        """Whether P does more than to pick the unknowns' places."""
+        return self._ties is not None
+
+    @cached_property
+    def prolongation(self) -> sparse.csr_array:
+        """The matrix P."""
+        whole = sparse.eye_array(self._pattern.shape[0]) if self._ties is None else self._ties
+        return sparse.csr_array(whole.tocsc()[:, self.order])
+
+    @cached_property
+    def identity(self) -> sparse.csc_array:
+        """The identity matrix on the unknowns."""
+        return sparse.eye_array(len(self.order), format="csc")
+
+    def prolong(self, x: np.ndarray) -> np.ndarray:
+        """Return P x, for a vector or a block."""
+        whole = np.zeros((self._pattern.shape[0], *x.shape[1:]))
+        whole[self.order] = x
+        return whole if self._ties is None else self._ties @ whole
+
+    def restrict[T: (np.ndarray, sparse.csr_array)](self, rows: T) -> T:
+        """Return P^T times a vector or a matrix."""
+        return rows[self.order] if self._ties is None else self.prolongation.T @ rows
+
+    def without_means(self, x: np.ndarray) -> np.ndarray:
+        """Return x with the zero means that are required of it."""
+        if self._means is None:
+            return x
+        return x - np.einsum("k,ki->i", np.einsum("ki,i->k", self._means, x), self._modes)
 
     def factor(self, values: np.ndarray) -> Tangent:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
         pattern = self._pattern
         matrix = sparse.csr_array((values.copy(), pattern.indices, pattern.indptr), pattern.shape)
-        return Tangent(self, matrix, self._solver.factor(matrix.data))
+        tied = matrix.data if self._tying is None else self._tying @ values
+        return Tangent(self, matrix, self._solver.factor(tied))
 
     def norms(self, x: np.ndarray) -> np.ndarray:
         """Return the length of each group's entries."""
@@ -52,10 +109,8 @@ class Unknowns:
         return float(self.sharing.total(np.einsum("i,i", a[own], b[own])))
 
     def product(self, matrix: sparse.csr_array, x: np.ndarray) -> np.ndarray:
-        """Multiply by the unknowns' rows and columns of a matrix on all degrees of freedom."""
-        whole = np.zeros(matrix.shape[1])
-        whole[self.order] = x
-        return (matrix @ whole)[self.order]
+        """Return P^T A P x, for a matrix A on all degrees of freedom."""
+        return self.restrict(matrix @ self.prolong(x))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +132,9 @@ class Tangent:
         if not self._is_regular:
             raise SolveError(
                 "The problem's matrix is singular, so it has no solution or many. Look for a "
-                "missing boundary condition, a pressure or a rigid motion that nothing fixes, or "
-                "a coefficient that vanishes. A nonlinear problem may need another `initial_guess`."
+                "missing boundary condition, a pressure or a rigid motion without a `zero_mean`, "
+                "or a coefficient that vanishes. A nonlinear problem may need another "
+                "`initial_guess`."
             )
 
     @cached_property
@@ -88,11 +144,27 @@ class Tangent:
         Rounding in one group may swamp another of a much larger unit at the first try. The error
         is then in proportion, and becomes the next x.
         """
-        unknowns, x = self.unknowns, 1.5 + self.unknowns.noise
+        unknowns, x = self.unknowns, self.unknowns.without_means(1.5 + self.unknowns.noise)
         found = np.zeros(unknowns.group_count, dtype=bool)
         for _ in range(_REFINEMENTS):
             error = x - self.factor.solve(unknowns.product(self.matrix, x))
             found |= unknowns.norms(error) <= _LEAST_ACCURACY * unknowns.norms(x)
-            if found.all() or not unknowns.sharing.is_finite(x := error):
+            if found.all() or not unknowns.sharing.is_finite(error):
                 break
+            x = unknowns.without_means(error)
         return bool(found.all())
+
+
+def _tied_pattern(
+    pattern: sparse.csr_array, ties: sparse.csr_array
+) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """Return the pattern of T^T A T, and the matrix from the `data` of A to its own."""
+    entries, size = pattern.tocoo(), pattern.shape[0]
+    left = ties[entries.row].tocoo()
+    right = ties[entries.col[left.row]].tocoo()
+    keys = left.col[right.row].astype(np.int64) * size + right.col
+    keys, places = np.unique(keys, return_inverse=True)
+    weights = left.data[right.row] * right.data
+    tying = sparse.csr_array((weights, (places, left.row[right.row])), (len(keys), pattern.nnz))
+    rows, columns = (one.astype(np.int32) for one in np.divmod(keys, size))
+    return sparse.csr_array((np.ones(len(keys)), (rows, columns)), pattern.shape), tying

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from dolfinx import fem
 from scipy import sparse
 
 from dinokit.data import InputError, Part
 from dinokit.pde.fem.base import WeakFormProblem
+from dinokit.pde.fem.discretized import Discretized
 from dinokit.pde.fem.distributed import Postponed, sharing_of
-from dinokit.pde.fem.observations import Discretized
 from dinokit.pde.fem.parameter_parts import Field, ParameterPart, Placed, as_part
 from dinokit.pde.fem.priors import BiLaplacianPrior
 from dinokit.pde.groups.numbering import Cells, Numbering, find_pieces
@@ -25,6 +26,16 @@ class Outline:
     """What the shares need of the whole problem. It holds none of FEniCSx's objects."""
 
     def __init__(self, whole: WeakFormProblem) -> None:
+        is_linear = all(one.matrix is not None for one in whole._observed.values())
+        if (
+            whole._state.is_complex
+            or not is_linear
+            or not all(isinstance(one, fem.DirichletBC) for one in whole.dirichlet)
+        ):
+            raise InputError(
+                "`ranks_per_sample` does not take complex forms, nonlinear outputs, periodic "
+                "boundaries, zero means or pinned values. Give each sample one rank."
+            )
         cells: dict[int, Cells] = {}
         self.state = Numbering(whole.state_space, cells)
         self.parts = {

@@ -138,5 +138,5 @@ def require_regular(matrix: sparse.csr_array, factor: Factor, unknown: int) -> N
         if not abs(form) >= max(_LOST * terms, _PIVOT_ACCURACY * abs(form - x[unknown])):
             raise SolveError(
                 "The problem's matrix is singular. It may lack a boundary condition, or a "
-                "constraint that fixes a constant, such as the pressure's."
+                "`zero_mean` that fixes a constant, such as the pressure's."
             )

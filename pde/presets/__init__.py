@@ -3,6 +3,7 @@
 PRESETS = {
     **dict.fromkeys(["wells", "line", "convection", "hyperelasticity"], "steady"),
     **dict.fromkeys(["tumor", "plume"], "transient"),
+    "tomography": "tomography",
     "zones": "zones",
     "control": "control",
 }

@@ -38,8 +38,6 @@ def test_sensors_from_a_file_go_by_column_name(plane, tmp_path):
 def test_functionals(plane):
     integrals = Functionals(lambda u: [u * ufl.dx, u.dx(1) * ufl.ds])
     assert observe(integrals, plane) == pytest.approx([1.5, 8.0])
-    with pytest.raises(InputError, match="Functional 0 is not linear"):
-        observe(Functionals(lambda u: [u * u * ufl.dx]), plane)
 
 
 def test_the_full_state_has_the_l2_norm(plane):

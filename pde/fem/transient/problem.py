@@ -15,10 +15,11 @@ from dinokit.data import InputError, Space
 from dinokit.data.support.settings import unknown_name
 from dinokit.pde.arguments import parameter_vector
 from dinokit.pde.fem.base import WeakFormProblem
-from dinokit.pde.fem.boundary import Boundary
+from dinokit.pde.fem.boundary import Boundary, Condition
 from dinokit.pde.fem.fingerprints import digest
 from dinokit.pde.fem.observations import Observation
 from dinokit.pde.fem.solver_settings import SolverSettings
+from dinokit.pde.fem.stacking import Stacked
 from dinokit.pde.fem.state_values import Affine, state_values
 from dinokit.pde.fem.transient.linearization import TransientLinearization
 from dinokit.pde.fem.transient.readings import Readings
@@ -79,7 +80,7 @@ class TransientProblem(WeakFormProblem):
         parameter_space: fem.FunctionSpace | None = None,
         prior: Any = None,
         parameters: Mapping[str, Any] | None = None,
-        dirichlet: Sequence[fem.DirichletBC] = (),
+        dirichlet: Sequence[Condition] = (),
         varying: Mapping[Any, Callable[..., Any]] | None = None,
         state_names: Sequence[str] | None = None,
         solver: SolverSettings | None = None,
@@ -123,10 +124,21 @@ class TransientProblem(WeakFormProblem):
 
     def linearize(self, m: np.ndarray) -> TransientLinearization:
         """Run at `m`, or raise a `SolveError` that names the time of the step that failed."""
-        m = parameter_vector(m, self._parameters.size)
+        return self._linearize(parameter_vector(m, self._parameters.size), {})
+
+    def linearize_together(self, experiments: Sequence[Any], m: np.ndarray) -> Stacked:
+        """Run some `Experiment`s that agree in the matrix, with one set of factorizations."""
+        members: list[TransientLinearization] = []
+        tangents: dict[Any, Any] = {}
+        for experiment in experiments:
+            with experiment() as problem:
+                members.append(problem._linearize(m, tangents))
+        return Stacked(members, len(m))
+
+    def _linearize(self, m: np.ndarray, tangents: dict[Any, Any]) -> TransientLinearization:
         self._follow_changes()
-        parts = partial(WeakFormProblem._describe_state, self)
-        return TransientLinearization(Run(self._setup, m), self._readings, self._snapshot, parts)
+        run, parts = Run(self._setup, m, tangents), partial(WeakFormProblem._describe_state, self)
+        return TransientLinearization(run, self._readings, self._snapshot, parts)
 
     def _weak_form(self) -> Any:
         arguments = self._u, self._u_t, self._parameters.symbol, self._v, self._clock.t
@@ -147,13 +159,14 @@ class TransientProblem(WeakFormProblem):
 
     @cached_property
     def _equations(self) -> StepEquations:
+        form, u, u_t = self._in_real_numbers(self._u, self._u_t)
         return StepEquations(
-            self._form,
-            self._u,
+            form,
+            u,
             self._parameters,
-            u_t=self._u_t,
+            u_t=u_t,
             clock=self._clock,
-            fixed=self._boundary.fixed,
+            constraints=self._boundary.constraints,
             groups=self._state.groups(),
             petsc=self.solver.petsc,
         )

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from dinokit.data import InputError, Part
 from dinokit.data.support.limits import require_memory
-from dinokit.pde.fem.observations import Discretized
+from dinokit.pde.fem.discretized import Discretized
 from dinokit.pde.fem.transient.checkpoints import Window
 from dinokit.pde.fem.transient.run import Run, combination
 from dinokit.pde.fem.transient.schemes import SAME_TIME, finite_times
@@ -40,7 +40,7 @@ class Readings:
         for name, observation in observed.items():
             wanted = at[name] if isinstance(at, Mapping) else at
             wanted = times[-1:] if wanted is None else finite_times(wanted, "`observe_at`")
-            frame = sum(part.size for part in observation.parts)
+            frame = observation.size
             size = frame * len(wanted)
             require_memory(80 * size, f"{size:,} outputs", "Observe less, or at fewer times.")
             starts = self.size + frame * np.arange(len(wanted))

@@ -95,9 +95,10 @@ class StepDerivative:
 class Run:
     """The steps at the parameter `m`, numbered from 1."""
 
-    def __init__(self, setup: Setup, m: np.ndarray) -> None:
+    def __init__(self, setup: Setup, m: np.ndarray, tangents: dict[Hashable, Tangent]) -> None:
+        """`tangents` keeps factorizations that depend on m, for runs with the same matrix."""
         self.setup, self.m, self._equations = setup, m, setup.equations
-        self._tangents = setup.tangents if setup.equations.has_fixed_matrix else {}
+        self._tangents = setup.tangents if setup.equations.has_fixed_matrix else tangents
         self._boundaries: dict[Hashable, Affine] = {}
         self._nearby: Tangent | None = None
         self._last_mass: Mass | None = None

@@ -11,6 +11,7 @@ from scipy import sparse
 from ufl.algorithms import expand_derivatives
 
 from dinokit.pde.fem.assembly import MatrixAssembler
+from dinokit.pde.fem.complex_forms import inputs_of
 from dinokit.pde.fem.equations import Equations, Given
 from dinokit.pde.fem.parameters import Parameters
 from dinokit.pde.fem.submeshes import entity_maps
@@ -55,10 +56,10 @@ class StepEquations(Equations):
         self._leading = fem.Constant(u.function_space.mesh, np.ones(2))
         self._loaded: Step | None = None
         super().__init__(form, u, parameters, **others)
-        self.has_steady_matrix = self.is_linear and not self._in_tangent & clock.symbols.keys()
+        self.has_steady_matrix = self.is_linear and not self.in_tangent & clock.symbols.keys()
         """Whether steps of one length have one tangent."""
         self._mass_form = expand_derivatives(ufl.derivative(form, u_t))
-        in_mass = {*self._mass_form.coefficients(), *self._mass_form.constants()}
+        in_mass = inputs_of(self._mass_form)
         self.has_steady_mass = not in_mass & {*self._states(), *clock.symbols}
 
     @cached_property
@@ -88,8 +89,8 @@ class StepEquations(Equations):
     def _load(self, u: np.ndarray, given: Given) -> None:
         assert isinstance(given, Step)
         leading, (state, rate) = (given.weights.state[0], given.weights.rate[0]), given.shares
+        self._clock.set(given.time)
         super()._load(leading[0] * u + state, given)
         self._u_t.x.array[:] = leading[1] * u + rate
         if given is not self._loaded:
-            self._clock.set(given.time)
             self._leading.value, self._loaded = leading, given

@@ -7,8 +7,8 @@ import numpy as np
 from dolfinx import fem
 
 from dinokit.data import InputError
-from dinokit.pde.fem.known_values import arrays_of
-from dinokit.pde.fem.spaces import assign
+from dinokit.pde.fem.known_values import arrays_of, is_among
+from dinokit.pde.fem.spaces import as_numbers, assign
 
 
 class Clock:
@@ -35,7 +35,7 @@ class Clock:
             if isinstance(target, fem.Function):
                 assign(target, lambda x, source=source: source(x, time))  # type: ignore[misc]
                 continue
-            value, shape = np.asarray(source(time), dtype=np.float64), target.value.shape
+            value, shape = as_numbers(source(time), target.dtype), target.value.shape
             if value.shape not in ((), shape):
                 raise InputError(f"A varying constant has the shape {shape}, not {value.shape}.")
             target.value = value
@@ -44,4 +44,4 @@ class Clock:
 
     def without_own(self, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
         """Return those of the arrays that do not follow the time."""
-        return [a for a in arrays if not any(np.may_share_memory(a, own) for own in self.arrays)]
+        return [a for a in arrays if not is_among(a, self.arrays)]
