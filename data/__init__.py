@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from dinokit.data.basis import Basis
+from dinokit.data.cosine import CosinePrior
 from dinokit.data.description import Description
 from dinokit.data.gaussian import DensePrior, ExpansionPrior, IndependentPrior, SparsePrior
 from dinokit.data.joint import JointPrior
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Basis",
     "BoundedPrior",
+    "CosinePrior",
     "Dataset",
     "DatasetError",
     "DensePrior",

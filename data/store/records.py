@@ -10,6 +10,7 @@ import numpy as np
 import scipy
 
 from dinokit.data.basis import Basis
+from dinokit.data.cosine import CosinePrior
 from dinokit.data.description import Description
 from dinokit.data.gaussian import DensePrior, IndependentPrior, SparsePrior
 from dinokit.data.joint import JointPrior
@@ -19,6 +20,7 @@ from dinokit.data.transforms import BoundedPrior, LevelSetPrior, LogNormalPrior
 
 PRIORS = (
     BoundedPrior,
+    CosinePrior,
     DensePrior,
     IndependentPrior,
     JointPrior,

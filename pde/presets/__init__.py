@@ -4,6 +4,7 @@ PRESETS = {
     **dict.fromkeys(["wells", "line", "convection", "hyperelasticity"], "steady"),
     **dict.fromkeys(["tumor", "plume"], "transient"),
     "tomography": "tomography",
+    **dict.fromkeys(["helmholtz", "darcy"], "public"),
     "zones": "zones",
     "control": "control",
 }
