@@ -1,6 +1,7 @@
 """A reduced basis."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,13 +33,19 @@ class Basis:
         """The number of coordinates."""
         return int(self.encoder.shape[1])
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is a basis of nodal values, which cuts nothing off: then its matrices are
+        scipy's sparse ones, and its rank is too large for any matrix of rank by rank."""
+        return not isinstance(self.encoder, np.ndarray)
+
     def encode(self, x: np.ndarray) -> np.ndarray:
         """Return the coordinates (..., rank) of vectors (..., size)."""
-        return (logarithms(x, self.logarithmic) - self.mean) @ self.encoder
+        return product(logarithms(x, self.logarithmic) - self.mean, self.encoder)
 
     def decode(self, coordinates: np.ndarray) -> np.ndarray:
         """Return the vectors (..., size) with the given coordinates (..., rank)."""
-        x = self.mean + coordinates @ self.decoder.T
+        x = self.mean + product(coordinates, self.decoder.T)
         return x if self.logarithmic is None else np.exp(x, out=x, where=self.logarithmic)
 
     def truncated(self, rank: int) -> Basis:
@@ -56,6 +63,12 @@ class Basis:
     def in_unit(self, unit: float) -> Basis:
         """Return the basis whose coordinates are these divided by `unit`."""
         return replace(self, encoder=self.encoder / unit, decoder=self.decoder * unit)
+
+
+def product(rows: np.ndarray, matrix: Any) -> np.ndarray:
+    """Return rows (..., n) times a dense or sparse matrix (n, k), as one product."""
+    flat = np.reshape(rows, (-1, np.shape(rows)[-1]))
+    return (flat @ matrix).reshape(*np.shape(rows)[:-1], matrix.shape[1])
 
 
 def logarithms(m: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

@@ -55,13 +55,14 @@ class Mesh:
         return self.cells.shape[1] == self.dimension + 1
 
     def interpolation(
-        self, nodes: np.ndarray, cell_nodes: np.ndarray, points: np.ndarray
+        self, nodes: np.ndarray, cell_nodes: np.ndarray, points: np.ndarray, margin: float = 0.0
     ) -> scipy.sparse.csr_array:
         """Return the matrix from a field's values at `nodes` to its values at `points`.
 
-        In each cell the field is the polynomial through the rows `cell_nodes` of `nodes`.
+        In each cell the field is the polynomial through the rows `cell_nodes` of `nodes`. Points
+        may lie outside the mesh by about `margin` cells.
         """
-        cells, places = self._locate(points, self._bulge(nodes, cell_nodes))
+        cells, places = self._locate(points, self._bulge(nodes, cell_nodes) + margin)
         weights = self.weights(nodes, cell_nodes, cells, places[:, None])[:, 0]
         starts = np.arange(len(points) + 1) * cell_nodes.shape[1]
         entries = weights.ravel(), cell_nodes[cells].ravel(), starts

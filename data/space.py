@@ -137,10 +137,11 @@ class Part:
             self.experiments, self.frames // self.experiments, -1, part.components
         )
 
-    def interpolation(self, points: ArrayLike) -> scipy.sparse.csr_array:
+    def interpolation(self, points: ArrayLike, *, margin: float = 0.0) -> scipy.sparse.csr_array:
         """Return the matrix from the part's values to those at `points` (n, dimension).
 
-        These go frame by frame, point by point and component by component.
+        These go frame by frame, point by point and component by component. Points may lie outside
+        the mesh by about `margin` cells.
         """
         field = self.nodal or self
         if field.mesh is None or field.points is None or field.nodes_of_cells is None:
@@ -154,7 +155,7 @@ class Part:
                 f"The points have the shape {at.shape}. They must be finite rows of "
                 f"{field.points.shape[1]} coordinates."
             )
-        matrix = field.mesh.interpolation(field.points, field.nodes_of_cells, at)
+        matrix = field.mesh.interpolation(field.points, field.nodes_of_cells, at, margin)
         matrix = scipy.sparse.kron(matrix, scipy.sparse.eye_array(field.components), format="csr")
         matrix = matrix if self.to_nodal is None else matrix @ self.to_nodal
         return scipy.sparse.kron(scipy.sparse.eye_array(self.frames), matrix, format="csr")
