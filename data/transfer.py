@@ -24,9 +24,14 @@ def transfer(source: Space, target: Space, *, project: bool = False) -> scipy.sp
     if len(source.parts) != len(target.parts):
         raise InputError(f"The parts {source.names} are not the parts {target.names}.")
     is_named = sorted(source.names) == sorted(target.names)
-    pairs = [(source[new.name] if is_named else old, new) for old, new in zip(source, target, strict=True)]
+    pairs = [
+        (source[new.name] if is_named else old, new)
+        for old, new in zip(source, target, strict=True)
+    ]
     whole = scipy.sparse.block_diag([_between(*pair, project) for pair in pairs], format="coo")
-    columns, rows = (np.concatenate([part.entries for part in side]) for side in zip(*pairs, strict=True))
+    columns, rows = (
+        np.concatenate([part.entries for part in side]) for side in zip(*pairs, strict=True)
+    )
     entries = whole.data, (rows[whole.row], columns[whole.col])
     return scipy.sparse.csr_array(entries, shape=(target.size, source.size))
 
