@@ -40,7 +40,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def read_settings(
-    config: Path | None, assignments: list[str] | None, **flags: Any
+    config: Path | None, assignments: list[str] | None, *, flag: str = "--set", **flags: Any
 ) -> dict[str, Any]:
     """Merge a TOML file, then `--set`, then the flags that were given."""
     from dinokit.data import InputError
@@ -59,7 +59,7 @@ def read_settings(
     for assignment in assignments or ():
         key, equals, text = assignment.partition("=")
         if not equals:
-            raise InputError(f"--set {assignment} has no value. Write --set KEY=VALUE.")
+            raise InputError(f"{flag} {assignment} has no value. Write {flag} KEY=VALUE.")
         settings[key.strip()] = _value(text.strip())
     return settings | {key: value for key, value in flags.items() if value is not None}
 

@@ -14,12 +14,15 @@ _MARGIN = 0.5  # Two meshes of a curved domain overlap only up to a part of a ce
 _CORRECTIONS = 2
 
 
-def transfer(source: Space, target: Space, *, project: bool = False) -> scipy.sparse.csr_array:
+def transfer(
+    source: Space, target: Space, *, project: bool = False, only_fields: bool = False
+) -> scipy.sparse.csr_array:
     """Return the matrix from vectors of `source` to the same quantities in `target`.
 
     Fields are interpolated. With `project`, one that goes to a coarser mesh is taken most of the
-    way from there to its L2 projection, so that rough detail is averaged and not aliased. Any part
-    that is no field must be the same on both sides.
+    way from there to its L2 projection, so that rough detail is averaged and not aliased. Values at
+    points without a mesh count as a field too, unless `only_fields`. Any other part must be the
+    same on both sides.
     """
     if len(source.parts) != len(target.parts):
         raise InputError(f"The parts {source.names} are not the parts {target.names}.")
@@ -28,7 +31,9 @@ def transfer(source: Space, target: Space, *, project: bool = False) -> scipy.sp
         (source[new.name] if is_named else old, new)
         for old, new in zip(source, target, strict=True)
     ]
-    whole = scipy.sparse.block_diag([_between(*pair, project) for pair in pairs], format="coo")
+    whole = scipy.sparse.block_diag(
+        [_between(*pair, project, only_fields) for pair in pairs], format="coo"
+    )
     columns, rows = (
         np.concatenate([part.entries for part in side]) for side in zip(*pairs, strict=True)
     )
@@ -52,18 +57,21 @@ def lumped(part: Part) -> np.ndarray:
     return diagonal * (abs(part.inner_product).sum() / diagonal.sum())
 
 
-def _between(old: Part, new: Part, project: bool) -> scipy.sparse.csr_array:
+def _between(old: Part, new: Part, project: bool, only_fields: bool) -> scipy.sparse.csr_array:
     if _alone(old).difference(_alone(new)) is None:
         return scipy.sparse.eye_array(old.size, format="csr")
     same_times = np.shape(old.times) == np.shape(new.times) and (
         old.times is None or np.allclose(old.times, new.times, 1e-6, 0)  # type: ignore[arg-type]
     )
-    if not same_times or (old.experiments, old.components) != (new.experiments, new.components):
+    if not same_times or (old.experiments, (old.nodal or old).components) != (
+        new.experiments,
+        new.components,
+    ):
         raise InputError(f"The part {old.name} is {old.summary}, and cannot become {new.summary}.")
-    if new.points is None or new.nodal is not None or (old.nodal or old).points is None:
+    is_field = (old.nodal or old).points is not None and (old.is_field or not only_fields)
+    if not is_field or new.points is None or new.nodal is not None:
         raise InputError(
-            f"The part {old.name} ({old.summary}) is no field with nodal values, so it cannot "
-            f"become {new.summary}."
+            f"The part {old.name} ({old.summary}) is no field, so it has no values at other points."
         )
     matrix = at_points(old, new.points)
     if not project or old.size <= new.size or old.points is None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dinokit.data import Dataset, DatasetError
+from dinokit.data import Dataset, DatasetError, Description, InputError
 from dinokit.data.support.progress import Progress, no_progress
-from dinokit.operators.meter import Meter
+from dinokit.data.transfer import transfer
+from dinokit.operators.meter import meter_for
 from dinokit.operators.operator import Operator
 from dinokit.operators.training.split import unseen
 
@@ -71,15 +72,27 @@ class Evaluation:
 
 
 def evaluate(operator: Operator, data: Dataset, *, progress: Progress = no_progress) -> Evaluation:
-    """Measure an operator on those samples of `data` whose parameters it was not trained on."""
+    """Measure an operator on those samples of `data` whose parameters it was not trained on.
+
+    The data may come from another mesh of the same domain. `progress` is told the samples done.
+
+        >>> from dinokit.data import import_dataset
+        >>> from dinokit.operators import train
+        >>> m = np.random.default_rng(0).standard_normal((20, 3))
+        >>> data = import_dataset({"parameters": m, "outputs": m[:, :2]}, "twenty")
+        >>> evaluate(train(data, epochs=1).operator, data).indices
+        array([ 9, 19])
+    """
+    if len(data) and operator.description.difference(data.description):
+        operator = on_mesh_of(operator, data.description, str(data.path))
     require_same_spaces(operator, data)
-    held_out = unseen(data, operator.seen, operator.description.parameters)
+    held_out = new_to(operator, data)
     if len(held_out) == 0:
         raise DatasetError(
             f"The operator was trained on all {len(data)} samples of {data.path}, so none can test "
             "it. Generate more, or a dataset with another --seed."
         )
-    meter, squares, done = Meter(operator, held_out), defaultdict(list), 0
+    meter, squares, done = meter_for(operator, held_out), defaultdict(list), 0
     for batch in held_out.batches():
         for name, pair in meter.measure(batch).items():
             squares[name].append(np.array(pair))
@@ -94,6 +107,26 @@ def evaluate(operator: Operator, data: Dataset, *, progress: Progress = no_progr
             parts[meter.names[number]][name] = known[number]
     left_out = len(data) - len(held_out)
     return Evaluation(held_out.indices, errors, left_out, meter.jacobian_norm, dict(parts))
+
+
+def on_mesh_of(operator: Operator, about: Description, name: str) -> Operator:
+    """Return `operator.on(about)`, or say why what has this `name` is of another problem."""
+    try:
+        return operator.on(about)
+    except InputError as error:
+        raise DatasetError(
+            f"{name} comes from {operator.description.difference(about)}. {error} Use the settings "
+            "that `dinokit info` shows for the model."
+        ) from None
+
+
+def new_to(operator: Operator, data: Dataset) -> Dataset:
+    """Return the samples that an operator was not trained on, on their mesh or on its first one."""
+    data = unseen(data, operator.seen, operator.description.parameters)
+    if operator.built_for is None:
+        return data
+    first = operator.built_for.description.parameters
+    return unseen(data, operator.seen, first, transfer(data.description.parameters, first))
 
 
 def require_same_spaces(operator: Operator, data: Dataset) -> None:

@@ -22,26 +22,36 @@ from dinokit.operators.operator import Operator
 
 SUFFIXES = {"torch": ".pt2", "onnx": ".onnx"}
 _LARGEST_JACOBIAN = 2**25  # In numbers: the check of an export holds a few of them.
+_BYTES_PER_ENTRY, _LARGEST_TRACE = 150, 2e9  # Of a Jacobian, while it goes through the layers.
 _TOLERANCE = 1e-3
 _Runner = Callable[[Tensor], Sequence[Any]]
 
 
 def export_operator(
-    operator: Operator, path: str | os.PathLike[str], *, jacobian: bool = True
+    operator: Operator, path: str | os.PathLike[str], *, jacobian: bool | None = None
 ) -> None:
     """Write a `.pt2` or `.onnx` file that maps float32 m (batch, dM) to the pair q and J.
 
-    Without `jacobian` it gives q alone. The file is run and compared with the operator first.
+    With `jacobian=False` it gives q alone, as it does by default for a full-resolution operator
+    whose J is too large. The file is run and compared with the operator first.
+
+        >>> from dinokit.operators import train
+        >>> m = np.random.default_rng(0).standard_normal((20, 3))
+        >>> operator = train({"parameters": m, "outputs": m[:, :2]}, epochs=1, depth=1).operator
+        >>> export_operator(operator, "small.pt2", jacobian=False)
+        >>> torch.export.load("small.pt2").module()(torch.zeros(5, 3)).shape
+        torch.Size([5, 2])
     """
     write_atomically(Path(path), exported_bytes(operator, Path(path).suffix, jacobian=jacobian))
 
 
-def exported_bytes(operator: Operator, suffix: str, *, jacobian: bool = True) -> bytes:
+def exported_bytes(operator: Operator, suffix: str, *, jacobian: bool | None = None) -> bytes:
     """Return what `export_operator` writes to a file with this suffix."""
     if (suffix := suffix.lower()) not in SUFFIXES.values():
         raise InputError(f"Cannot export to a {suffix!r} file. Name it .pt2 or .onnx.")
     for module in ("onnxscript", "onnxruntime") if suffix == ".onnx" else ():
         importlib.import_module(module)
+    jacobian = has_jacobian(operator, jacobian)
     with torch.inference_mode(False), torch.no_grad(), _quietly():
         own = copy.deepcopy(operator).to("cpu", torch.float32).eval().requires_grad_(False)
         try:
@@ -57,6 +67,18 @@ def exported_bytes(operator: Operator, suffix: str, *, jacobian: bool = True) ->
                 "leave the Jacobian out."
             ) from error
     return content
+
+
+def has_jacobian(operator: Operator, wish: bool | None) -> bool:
+    """Return whether an export gives J too, or raise if that is wished for and too large."""
+    size = _BYTES_PER_ENTRY * len(operator.input_mean) * len(operator.output_mean)
+    fits = size <= _LARGEST_TRACE or not operator.input_basis.is_sparse
+    if wish and not fits:
+        raise InputError(
+            f"This full-resolution operator's Jacobian would take {size / 1e9:.0f} GB for each "
+            "sample in an exported file. Leave it out, and differentiate the .pt2 file by autograd."
+        )
+    return fits if wish is None else wish
 
 
 class _Exported(nn.Module):
@@ -106,7 +128,7 @@ def _program(operator: Operator, jacobian: bool) -> torch.export.ExportedProgram
     if (for_export := getattr(operator.reduced.network, "for_export", None)) is not None:
         operator.reduced.network = for_export()
     if jacobian and not hasattr(operator.reduced.network, "value_and_rows"):
-        outputs, inputs = operator.reduced.linear.shape
+        outputs, inputs = len(operator.reduced.output_scale), len(operator.reduced.input_scale)
         operator.reduced.network = _Differentiated(operator.reduced.network, inputs, outputs)
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     example = torch.tensor(

@@ -1,6 +1,7 @@
 """An operator's squared errors against stored samples, part by part, in float64."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from dinokit.data import Dataset
-from dinokit.data.basis import logarithms, slopes
+from dinokit.data.basis import logarithms, product, slopes
 from dinokit.data.scales import with_scales
 from dinokit.data.store.rows import row_metric
 from dinokit.operators.operator import Operator
@@ -19,7 +20,72 @@ part. A quantity that joins all parts has one column."""
 _ROWS_AT_ONCE = 4096
 
 
-class Meter:
+def meter_for(operator: Operator, data: Dataset) -> Meter:
+    """Return the meter that suits an operator's bases."""
+    return (_NodalMeter if operator.input_basis.is_sparse else _ReducedMeter)(operator, data)
+
+
+class Meter(ABC):
+    """Measures an operator against batches of one dataset."""
+
+    def __init__(self, operator: Operator, data: Dataset) -> None:
+        self._inputs, self._outputs = operator.input_basis, operator.output_basis
+        about, self._header = with_scales(data).description, data.header
+        self._space, self.names = about.outputs, about.outputs.names
+        self._has_norms = np.array_equal(about.logarithmic, self._inputs.logarithmic)  # type: ignore[arg-type]
+        about = about if self._has_norms else operator.description
+        self.jacobian_norm, self._spread = about.jacobian_norm, about.spread
+        if data.has_jacobians:
+            self._row_metrics = [row_metric(data.header, self._space, part) for part in self._space]
+
+    @abstractmethod
+    def measure(self, batch: Dataset) -> Squares:
+        """Return the squares of some samples."""
+
+    def _squares(self, q: np.ndarray) -> np.ndarray:
+        return np.transpose([part.norms(q[:, part.entries]) ** 2 for part in self._space])
+
+
+class _NodalMeter(Meter):
+    """Compares the stored rows with the same rows of a full-resolution operator's Jacobian.
+
+    Its network stays in float32, since each row costs a pass through it.
+    """
+
+    def __init__(self, operator: Operator, data: Dataset) -> None:
+        super().__init__(operator, data)
+        self._network = copy.deepcopy(operator.reduced).float().eval()
+
+    @torch.no_grad()
+    def measure(self, batch: Dataset) -> Squares:
+        m, q, like = batch.parameters[:], batch.outputs[:], self._network.offset
+        z = torch.tensor(self._inputs.encode(m)).to(like)
+        predicted = self._outputs.decode(self._network(z).double().numpy(force=True))
+        squares = {"output_error": (self._squares(q - predicted), self._squares(q))}
+        if not batch.has_jacobians:
+            return squares
+        if batch.directions is not None:
+            directions = batch.directions[:]
+        else:
+            frame = self._header.output_basis
+            directions = (np.eye(q.shape[1]) if frame is None else frame.encoder.T)[None]
+        directions = product(directions, self._outputs.decoder)
+        units = np.abs(directions).max(axis=-1, keepdims=True).clip(min=np.finfo(float).tiny)
+        own = self._network(z, torch.tensor(directions / units).to(like))[1].numpy(force=True)
+        true = batch.jacobian_rows[:] * slopes(m, self._inputs.logarithmic)[:, None]
+        wrong = true - product(own * units, self._inputs.encoder.T)
+        error, size = (np.array(list(map(self._row_squares, rows))) for rows in (wrong, true))
+        if batch.jacobian_norms and self._has_norms:  # What lies beyond the rows counts as wrong.
+            whole = np.square(batch.jacobian_norms[:]).reshape(size.shape)
+            error, size = error + (whole - size).clip(min=0), whole
+        return squares | {"jacobian_error": (error, size)}
+
+    def _row_squares(self, rows: np.ndarray) -> list[float]:
+        a, b = self._spread.gram_factors(rows)
+        return [np.vdot(metric @ a, b) for metric in self._row_metrics]
+
+
+class _ReducedMeter(Meter):
     """Measures without forming the operator's Jacobian J_w, in memory linear in the outputs.
 
     With J_w = D R E^T for the bases D and E, and the stored rows T of the true Jacobian,
@@ -28,18 +94,12 @@ class Meter:
     """
 
     def __init__(self, operator: Operator, data: Dataset) -> None:
+        super().__init__(operator, data)
         self._network = copy.deepcopy(operator.reduced).double().eval()
-        self._inputs, self._outputs = operator.input_basis, operator.output_basis
-        about, header = with_scales(data).description, data.header
-        self._space, self.names = about.outputs, about.outputs.names
-        self._has_norms = np.array_equal(about.logarithmic, self._inputs.logarithmic)  # type: ignore[arg-type]
-        about = about if self._has_norms else operator.description
-        self.jacobian_norm, self._spread = about.jacobian_norm, about.spread
         if not data.has_jacobians:
             return
-        decoder, frame = self._outputs.decoder, header.output_basis
+        decoder, frame = self._outputs.decoder, data.header.output_basis
         self._weights = np.array([(part.scale or 1.0) ** -2 for part in self._space])
-        self._row_metrics = [row_metric(header, self._space, part) for part in self._space]
         self._row_metric = self._total(self._row_metrics)
         weighted = [self._space.inner_product_of(part) @ decoder for part in self._space]
         self._metrics = np.array([decoder.T @ own for own in weighted])
@@ -55,10 +115,9 @@ class Meter:
 
     @torch.no_grad()
     def measure(self, batch: Dataset) -> Squares:
-        """Return the squares of some samples."""
         m, q = batch.parameters[:], batch.outputs[:]
         z = self._inputs.encode(m)
-        x = torch.tensor(z, device=self._network.linear.device)
+        x = torch.tensor(z, device=self._network.offset.device)
         predicted, size = self._outputs.decode(self._network(x).cpu().numpy()), self._squares(q)
         cut_off = self._squares(q - self._outputs.decode(self._outputs.encode(q)))
         squares = {"output_error": (self._squares(q - predicted), size)}
@@ -151,6 +210,3 @@ class Meter:
 
     def _total(self, matrices: Sequence[Any] | np.ndarray) -> Any:
         return sum(weight * own for weight, own in zip(self._weights, matrices, strict=True))
-
-    def _squares(self, q: np.ndarray) -> np.ndarray:
-        return np.transpose([part.norms(q[:, part.entries]) ** 2 for part in self._space])

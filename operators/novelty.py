@@ -39,4 +39,6 @@ class Novelty:
         gaussian = self._prior.gaussian
         entries = np.abs(logarithms(m, self._prior.logarithmic) - gaussian.mean)
         entries /= np.where(gaussian.deviations > 0, gaussian.deviations, np.inf)
+        if self._basis.is_sparse:  # Nodal values are neither independent nor of unit size.
+            return entries.max(axis=1)
         return np.max([np.abs(z).max(axis=1), length, entries.max(axis=1)], axis=0)

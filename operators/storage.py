@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from dinokit.data import Basis, Description
 from dinokit.data.store.model_file import model_path, read_model, write_tree
 from dinokit.data.store.records import as_stored
 from dinokit.data.support.errors import ModelFileError
@@ -20,7 +21,15 @@ from dinokit.operators.operator import HeldOut, Operator
 
 
 def save_operator(operator: Operator, path: str | os.PathLike[str]) -> None:
-    """Write one file, from which `load_operator` needs nothing else."""
+    """Write one file, from which `load_operator` needs nothing else.
+
+    >>> from dinokit.operators import train
+    >>> m = np.random.default_rng(0).standard_normal((20, 3))
+    >>> operator = train({"parameters": m, "outputs": m[:, :2]}, epochs=1).operator
+    >>> save_operator(operator, "small.safetensors")
+    >>> torch.equal(load_operator("small.safetensors")(m), operator(m))
+    True
+    """
     write_tree(Path(path), operator_tree(operator))
 
 
@@ -57,6 +66,9 @@ def operator_tree(operator: Operator) -> dict[str, Any]:
     }
     for side, basis in (("input", operator.input_basis), ("output", operator.output_basis)):
         tree[f"{side}_basis"] = basis.astype(np.float32)
+    if (spaces := operator.built_for) is not None:
+        bases = (basis.astype(np.float32) for basis in (spaces.input_basis, spaces.output_basis))
+        tree["built_for"] = as_stored(spaces.description), *bases
     if architecture is None:
         tree["probe"] = probe(reduced.network, len(reduced.input_scale))
     return tree
@@ -74,11 +86,11 @@ def operator_from_tree(
             "network or the function that builds it: load_operator(path, network=...), or "
             "--network FILE.py:FUNCTION."
         )
-    inputs, outputs = (tree[f"{side}_basis"].astype(np.float64) for side in ("input", "output"))
-    about = tree["description"].sized(len(inputs.mean), len(outputs.mean))
+    spaces = _spaces(tree["description"], tree["input_basis"], tree["output_basis"])
+    built_for = _spaces(*tree["built_for"]) if "built_for" in tree else None
     weights = tree["scalings"] | {f"network.{name}": a for name, a in tree["network"].items()}
     with torch.random.fork_rng(devices=[]):
-        operator = Operator(network, Spaces(about, inputs, outputs)).float()
+        operator = Operator(network, spaces, built_for).float()
         try:
             operator.reduced.load_state_dict(weights)
         except RuntimeError as error:
@@ -96,3 +108,8 @@ def operator_from_tree(
     operator.held_out = HeldOut(**held) if (held := tree.get("held_out")) else None
     operator.failures = Failures(**fit) if (fit := tree.get("failures")) else None
     return operator
+
+
+def _spaces(about: Description, inputs: Basis, outputs: Basis) -> Spaces:
+    sized = about.sized(len(inputs.mean), len(outputs.mean))
+    return Spaces(sized, inputs.astype(np.float64), outputs.astype(np.float64))

@@ -80,6 +80,7 @@ def build_problem(
         )
     with contextlib.suppress(AttributeError):
         object.__setattr__(model, "origin", {"problem": label, **_recorded(arguments)})
+        object.__setattr__(model, "with_settings", partial(_rebuilt, name, own | solver))
     return model
 
 
@@ -103,6 +104,10 @@ def _with_solver(model: Any, solver: Mapping[str, Any], label: str) -> Any:
     elif solver:
         raise InputError(f"{label} brings its own solver, so {next(iter(solver))!r} cannot be set.")
     return model
+
+
+def _rebuilt(name: str, settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
+    return build_problem(name, {**settings, **changes})
 
 
 def _find(name: str) -> tuple[Callable[..., Any], str]:

@@ -22,15 +22,22 @@ def generate(
     start: Annotated[
         int | None, Option(help="The index of the first, for array jobs.", show_default="0")
     ] = None,
+    coarse: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="A setting that makes the problem cheap, as cells=20."),
+    ] = None,
+    coarse_samples: Annotated[
+        int | None, Option(help="How many samples of the cheap problem to add.")
+    ] = None,
     seed: options.Seed = None,
     set_: options.Set = None,
     config: options.Config = None,
 ) -> None:
     """Solve samples and their Jacobians, alone or under mpiexec. Run it again to resume."""
     default_to_one_thread()
-    make_dataset(
-        problem, out, options.read_settings(config, set_, samples=samples, start=start, seed=seed)
-    )
+    flags = {"samples": samples, "start": start, "seed": seed, "coarse_samples": coarse_samples}
+    cheap = options.read_settings(None, coarse, flag="--coarse") or None
+    make_dataset(problem, out, options.read_settings(config, set_, coarse=cheap, **flags))
 
 
 def make_dataset(
@@ -49,6 +56,10 @@ def make_dataset(
         data = generate(model, out, settings=storage, comm=comm, progress=progress, **dict(extent))
     failures = f" {len(data.failures)} failed: see `dinokit info`." if data.failures else ""
     say(f"{out} holds {len(data)} samples.{failures}")
+    if (coarse := data.coarse) is not None:
+        say(f"It also holds {len(coarse)} coarse samples.")
+    if data.has_jacobians and data.header.jacobian_form != "whole":
+        say(f"Its Jacobians are stored {data.header.jacobian_form}.")
     return data
 
 

@@ -32,26 +32,24 @@ def info(
 
 
 def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:
-    from dinokit.data.store.dataset import open_shards
-    from dinokit.data.store.header import read_header
+    from dinokit.data.store.dataset import COARSE_NAME, open_shards
+    from dinokit.data.store.header import HEADER_NAME, read_header
 
     if verify:
-        _verify(path)
+        for header_file in (path / HEADER_NAME, *path.glob(f"{COARSE_NAME}/{HEADER_NAME}")):
+            _verify(header_file.parent)
     data = open_shards(path, read_header(path, matrices=False))
-    header, size = data.header, sum(file.stat().st_size for file in path.glob("*.h5"))
-    bases = {"input": header.input_basis, "output": header.output_basis}
-    reduced = [f"{basis.rank} {side} directions" for side, basis in bases.items() if basis]
-    reduced += [f"{header.random_rows} random rows"] if header.random_rows else []
-    form = f"in {' and '.join(reduced)}" if reduced else "whole"
+    header, size = data.header, sum(file.stat().st_size for file in path.rglob("*.h5"))
     record = {
         "kind": "dataset",
         "samples": len(data),
+        **({"coarse_samples": len(coarse)} if (coarse := data.coarse) is not None else {}),
         "first_and_last_index": data.indices[[0, -1]].tolist() if len(data) else None,
         "failed_samples": list(data.failures),
         "parameters": data.parameters.shape[1],
         "outputs": data.outputs.shape[1],
         **_parts(data.description),
-        "jacobians": form if data.has_jacobians else "none",
+        "jacobians": header.jacobian_form if data.has_jacobians else "none",
         "jacobian_norm": data.description.jacobian_norm,
         "shards": len(data.shards),
         "size": size if as_json else file_size(size),
@@ -93,7 +91,7 @@ def _model_record(path: Path) -> dict[str, Any]:
     tree = read_model(file := model_path(path), matrices=False)
     training = dict(tree["training"])
     (parameters, inputs), (outputs, rank) = (
-        tree[f"{side}_basis"].encoder.shape for side in ("input", "output")
+        map(int, tree[f"{side}_basis"].encoder.shape) for side in ("input", "output")
     )
     return {
         "kind": "checkpoint" if "loop" in tree else "model",

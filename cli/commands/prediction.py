@@ -61,7 +61,9 @@ def export(
     format_: Annotated[
         str | None, Option("--format", help="torch or onnx.", show_default="both, for a folder")
     ] = None,
-    jacobian: Annotated[bool, Option(help="Give the Jacobian as a second result.")] = True,
+    jacobian: Annotated[
+        bool | None, Option(help="Give the Jacobian as a second result.", show_default="if it fits")
+    ] = None,
     overwrite: _Overwrite = False,
     network: options.Network = None,
 ) -> None:
@@ -70,7 +72,7 @@ def export(
     from dinokit.data.store.results import write_columns
     from dinokit.data.support.files import require_own_folder, write_atomically
     from dinokit.data.support.settings import unknown_name
-    from dinokit.operators.export import SUFFIXES, exported_bytes
+    from dinokit.operators.export import SUFFIXES, exported_bytes, has_jacobian
 
     if format_ is not None and format_ not in SUFFIXES:
         raise unknown_name("format", format_, SUFFIXES)
@@ -85,6 +87,7 @@ def export(
         require_own_folder(out, next((n for n in names if (out / n).exists()), names[0]), "export")
         files = [out / f"operator{suffix}" for suffix in suffixes]
     operator = options.read_operator(model, "cpu", network)
+    jacobian = has_jacobian(operator, jacobian)
     contents = [exported_bytes(operator, file.suffix, jacobian=jacobian) for file in files]
     for file, content in zip(files, contents, strict=True):
         write_atomically(file, content)

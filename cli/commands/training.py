@@ -49,6 +49,7 @@ def train(
     from dinokit.cli.output.training_plots import plot_training
 
     plot_training(out / "plots", dataset, {result.operator.training_record["recipe"]: result})
+    say(result.summary)
     if result.test is not None:
         show_evaluation(result.test)
     say(f"The model and its plots are in {out}.")

@@ -11,11 +11,15 @@ import numpy as np
 
 from dinokit.data.basis import slopes
 from dinokit.data.description import SizedDescription
-from dinokit.data.store.header import Header, read_header
+from dinokit.data.store.header import HEADER_NAME, Header, read_header
 from dinokit.data.store.lazy import BLOCK_BYTES, LazyArray, row_slices
 from dinokit.data.store.records import digest
 from dinokit.data.store.shards import Shard, open_shard, shard_paths
 from dinokit.data.support.errors import DatasetError
+
+COARSE_NAME = "coarse"
+FIRST_COARSE_ONLY = 2**62
+"""Coarse samples from this index on have no fine twin."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,6 +141,47 @@ class Dataset:
         }
         return digest(self.header.fingerprint, sums)[:16]
 
+    @property
+    def coarse(self) -> Dataset | None:
+        """The samples of `generate --coarse`, with parameters and outputs on the fine mesh.
+
+        Those whose index a fine sample has too were solved at the same parameter.
+        """
+        if not ((folder := self.path / COARSE_NAME) / HEADER_NAME).is_file():
+            return None
+        coarse = open_dataset(folder)
+        if coarse.header.settings.get("fine fingerprint") != self.header.fingerprint:
+            raise DatasetError(f"{folder} belongs to another dataset. Move it out of this folder.")
+        return coarse
+
+    def on_grid(self, shape: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the parameters and the outputs as float32 images (samples, channels, *shape).
+
+        The grid is that of the first field whose nodes form one, or has this `shape` and covers the
+        domain. Its first axis is x. Each component of each part at each time is a channel, and a
+        number without a place is a constant one.
+
+            >>> from dinokit.data import import_dataset
+            >>> x = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+            >>> places = {"parameter_coordinates": x, "output_coordinates": x}
+            >>> arrays = {"parameters": np.eye(4), "outputs": np.eye(4)} | places
+            >>> import_dataset(arrays, "corners").on_grid()[0].shape
+            (4, 1, 2, 2)
+        """
+        from dinokit.data.store.images import on_grid
+
+        return on_grid(self, shape)
+
+    def followed_by(self, other: Dataset) -> Dataset:
+        """Return these rows and then those of a dataset that stores the same arrays."""
+        return replace(
+            self,
+            shards=[*self.shards, *other.shards],
+            indices=np.concatenate([self.indices, other.indices]),
+            _shard_of=np.concatenate([self._shard_of, len(self.shards) + other._shard_of]),
+            _row_in_shard=np.concatenate([self._row_in_shard, other._row_in_shard]),
+        )
+
     def failed_parameters(self) -> Iterator[np.ndarray]:
         """Read the parameters of the failed samples, some rows at a time. Format 1 has none."""
         left = set(self.failures)
@@ -208,6 +253,8 @@ def join_shards(folder: Path, header: Header, shards: Sequence[Shard]) -> Datase
                 f"{shard.path} and {filled[0].path.name} hold arrays of different shapes. "
                 "Make the dataset again in a new folder."
             )
+    if header.column_map is not None:
+        filled = [shard.with_columns(header.column_map) for shard in filled]
     about = cast(SizedDescription, header.description)
     if filled:
         about = about.sized(*(filled[0].layout[name][0][0] for name in ("parameters", "outputs")))

@@ -39,6 +39,17 @@ class Header:
     """Whether the problem's units take Jacobians out of the range of float32."""
     physics: Any = None
     """The model's `fingerprint()`, if it has one."""
+    column_map: Any = None
+    """For coarse samples, the sparse matrix from a parameter to the coarse one. The files hold
+    derivatives by that, and reading multiplies them by this."""
+
+    @property
+    def jacobian_form(self) -> str:
+        """How Jacobians are stored, in a few words."""
+        bases = {"input": self.input_basis, "output": self.output_basis}
+        reduced = [f"{basis.rank} {side} directions" for side, basis in bases.items() if basis]
+        reduced += [f"{self.random_rows} random rows"] if self.random_rows else []
+        return f"in {' and '.join(reduced)}" if reduced else "whole"
 
     @cached_property
     def fingerprint(self) -> str:

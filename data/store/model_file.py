@@ -100,7 +100,7 @@ def _check_operator(tree: dict[str, Any]) -> None:
     for side in ("input", "output"):
         parts = vars(basis := tree[f"{side}_basis"])
         size, rank = basis.encoder.shape
-        shapes = [parts[name].shape for name in ("decoder", "mean", "eigenvalues")]
+        shapes = [tuple(parts[name].shape) for name in ("decoder", "mean", "eigenvalues")]
         if shapes != [(size, rank), (size,), (rank,)]:
             raise ValueError(f"the parts of its {side} basis do not fit each other")
         arrays |= {f"{side}_{name}": array for name, array in parts.items() if array is not None}
@@ -112,7 +112,7 @@ def _check_operator(tree: dict[str, Any]) -> None:
         if count < 2 or [array.shape for array in held.values()] != wanted:
             raise ValueError("its held-out samples do not fit its bases")
     for name, array in arrays.items():
-        if not np.isfinite(np.asarray(array)).all():
+        if not np.isfinite(array.data if hasattr(array, "tocsr") else np.asarray(array)).all():
             raise ValueError(f"{name} is not finite")
     if (sizes := tree["architecture"]) is not None:
         # Every network has at least so many, which bounds what building it can allocate.

@@ -5,7 +5,7 @@ import secrets
 import time
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +37,28 @@ class Shard:
     checksums: Mapping[str, np.ndarray]
     layout: Mapping[str, tuple[tuple[int, ...], np.dtype]]
     """The shape and type of one row of each array."""
+    column_map: Any = None
+    """See `Header`."""
+
+    def with_columns(self, matrix: Any) -> Shard:
+        """Return the shard whose Jacobians are read times a matrix."""
+        (count, columns), dtype = self.layout["jacobians"]
+        if columns != matrix.shape[0]:
+            raise DatasetError(f"The Jacobians in {self.path} do not fit its header. {_REMEDY}")
+        layout = {**self.layout, "jacobians": ((count, int(matrix.shape[1])), dtype)}
+        return replace(self, layout=layout, column_map=matrix)
 
     def read(self, name: str, rows: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
         """Copy `rows` of an array to `out[places]`, and check them."""
+        if name != "jacobians" or self.column_map is None:
+            return self._copy(name, rows, out, places)
+        stored = np.empty((len(rows), out.shape[1], self.column_map.shape[0]), out.dtype)
+        self._copy(name, rows, stored, np.arange(len(rows)))
+        matrix = self.column_map.T.astype(out.dtype)
+        for place, jacobian in zip(places, stored, strict=True):
+            out[place] = (matrix @ jacobian.T).T
+
+    def _copy(self, name: str, rows: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(places) != 1)) + 1
         with hdf5.reading(self.path, _REMEDY) as file:
             array = file[name]

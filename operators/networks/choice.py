@@ -7,17 +7,21 @@ from torch import nn
 
 from dinokit.data import InputError
 from dinokit.data.support.settings import Settings
+from dinokit.operators.networks.attention import AttentionNetwork
 from dinokit.operators.networks.deeponet import DeepONet
 from dinokit.operators.networks.dense import MLP, ResidualNetwork
 from dinokit.operators.networks.fno import FNO
 from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.networks.network import Network
+from dinokit.operators.networks.spectral import SpectralNetwork
 
 NETWORKS: dict[str, type[Network]] = {
     "residual": ResidualNetwork,
     "mlp": MLP,
     "deeponet": DeepONet,
-    "fno": FNO,
+    "spectral": SpectralNetwork,
+    "attention": AttentionNetwork,
+    "reduced-fno": FNO,
 }
 NetworkFactory = Callable[[int, int], nn.Module]
 """Builds a user's network for so many inputs and outputs."""
@@ -30,11 +34,12 @@ class Architecture(Settings):
     width: int = Field(ge=1, le=8192)
     depth: int = Field(ge=1, le=64)
     modes: int = Field(ge=1)
-    """The Fourier modes along each axis, for `fno`."""
+    """The waves along each axis for `spectral`, and the root of the slices for `attention`."""
 
     @field_validator("kind")
     @classmethod
     def _known(cls, kind: str) -> str:
+        kind = "reduced-fno" if kind == "fno" else kind  # Its name in the files of dinokit 0.2.
         if kind not in NETWORKS:
             raise ValueError(f"it must be one of {', '.join(NETWORKS)}")
         return kind

@@ -1,4 +1,4 @@
-"""A Fourier neural operator for parameters on a regular grid."""
+"""The Fourier neural operator between two bases that dinokit 0.2 stored as `fno`."""
 
 import itertools
 import math
@@ -87,7 +87,12 @@ class _FourierLayer(nn.Module):
         low = flat.index_select(1, self.kept).transpose(0, 1)
         mixed = (low @ torch.view_as_complex(self.spectral)).transpose(0, 1)
         full = torch.zeros_like(flat).index_add(1, self.kept, mixed).reshape(spectrum.shape)
-        return h + nn.functional.gelu(self.local(h) + torch.fft.irfftn(full, h.shape[1:-1], axes))
+        # A real transform is defined only for real values at its first and its middle frequency.
+        lines = torch.fft.ifftn(full, dim=axes[:-1]) if len(axes) > 1 else full
+        count = h.shape[-2]
+        is_free = 2 * torch.arange(lines.shape[-2], device=h.device)[:, None] % count > 0
+        smooth = torch.fft.irfft(torch.complex(lines.real, lines.imag * is_free), count, dim=-2)
+        return h + nn.functional.gelu(self.local(h) + smooth)
 
 
 def _grid(nodes: np.ndarray, components: np.ndarray) -> tuple[tuple[int, ...], np.ndarray]:

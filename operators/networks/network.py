@@ -1,11 +1,13 @@
 """What a built-in network declares about itself."""
 
+import math
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 from torch import nn
 
+from dinokit.data.description import SizedDescription
 from dinokit.operators.networks.geometry import Spaces
 
 
@@ -21,6 +23,22 @@ class Network(nn.Module):
     """Whether its weights for more coordinates, if filled up with zeros, give the same function."""
     defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})
     """Training settings that replace the recipe's."""
+    soap: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+    """The `lr`, `weight_decay` and other options that replace the recipe's for that optimizer."""
+    is_full_resolution: ClassVar[bool] = False
+    """Whether its coordinates are all nodal values, and not those of two small bases."""
+    caution: ClassVar[float] = math.inf
+    """`train` chooses it where the bases leave so many times what is tolerated, if it `suits`."""
+
+    @classmethod
+    def suits(cls, about: SizedDescription) -> bool:
+        """Whether it can be built for these parts."""
+        return True
+
+    @classmethod
+    def defaults_for(cls, samples: int, recipe: str) -> Mapping[str, Any]:
+        """Return `defaults`, with those that depend on the number of training samples."""
+        return cls.defaults
 
     @classmethod
     def between(cls, spaces: Spaces, *, width: int, depth: int, **_: Any) -> Self:

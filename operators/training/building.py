@@ -16,6 +16,7 @@ from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.operator import Operator, ReducedOperator
 from dinokit.operators.training.bases import fit_bases
 from dinokit.operators.training.losses import Samples
+from dinokit.operators.training.nodal import nodal_bases, scale_nodes
 from dinokit.operators.training.projection import project
 from dinokit.operators.training.settings import TrainingSettings
 
@@ -33,18 +34,24 @@ def build_operator(
     choice = choose_network(s, network)
     data = with_scales(data)
     some = data.subset(slice(s.basis_samples))
-    inputs, outputs = fit_bases(data, some, s)
+    is_full = network is None and s.network_kind.is_full_resolution
+    inputs, outputs = nodal_bases(data) if is_full else fit_bases(data, some, s)
     uses_jacobians = s.jacobian_loss != "none" or s.input_basis == "active"
-    samples = project(some, inputs, outputs, jacobians=uses_jacobians)
-    if s.standardize:
+    samples = project(some, inputs, outputs, jacobians=uses_jacobians and not is_full)
+    if s.standardize and not is_full:
         outputs, samples = _by_variation(outputs, samples)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(s.seed)
         operator = Operator(choice, Spaces(data.description, inputs, outputs))
         _require_fit(operator.reduced, samples.inputs[:2])
-    if s.standardize:
-        _standardize(operator, samples)
+    if is_full or s.standardize:
+        scale(operator, samples)
     return operator
+
+
+def scale(operator: Operator, samples: Samples) -> None:
+    """Set the fixed terms and factors around an operator's network from reduced samples."""
+    (scale_nodes if operator.input_basis.is_sparse else _standardize)(operator, samples)
 
 
 def choose_network(
@@ -71,12 +78,19 @@ def reduce_samples(
     s = (settings or TrainingSettings()).resolved(len(data), has_jacobians=data.has_jacobians)
     jacobians = s.jacobian_loss != "none"
     samples = in_bases_of(operator, data, jacobians=jacobians, scratch=scratch, progress=progress)
+    return with_weights(operator.reduced, samples, s)
+
+
+def with_weights(reduced: ReducedOperator, samples: Samples, s: TrainingSettings) -> Samples:
+    """Return the samples with the weights of the loss that resolved settings name."""
     y = samples.outputs
     size = (y - y.mean(dim=0) if s.standardize else y).square().sum(dim=1).mean()
     samples = samples._replace(output_weights=(1 / _positive(size)).repeat(len(y)))
     if samples.jacobians is None:
         return samples
-    squares = torch.linalg.vector_norm(samples.jacobians, dim=(1, 2)).square()
+    device = reduced.offset.device
+    blocks = (reduced.weigh_rows(block.to(device)) for block in samples.jacobians.split(16))
+    squares = torch.cat([torch.linalg.vector_norm(b, dim=(1, 2)) for b in blocks]).square().cpu()
     mean = _positive(squares.mean())
     divisors = squares.clamp(min=1e-3 * mean) if s.standardize else mean.repeat(len(y))
     return samples._replace(jacobian_weights=(s.jacobian_weight or 1.0) / divisors)
@@ -111,6 +125,7 @@ def _by_variation(basis: Basis, samples: Samples) -> tuple[Basis, Samples]:
 def _standardize(operator: Operator, samples: Samples) -> None:
     """Give the network inputs and targets of unit size, with more room for those that matter."""
     reduced, (z, y, jacobians, *_, directions) = operator.reduced, samples
+    assert reduced.linear is not None
     spread, importance = torch.ones(z.shape[1]), operator.get_buffer("input_eigenvalues")
     if operator.description.prior is None:
         spread = z.square().mean(dim=0).sqrt()
@@ -152,7 +167,7 @@ def _positive(size: Tensor) -> Tensor:
 
 
 def _require_fit(reduced: ReducedOperator, z: Tensor) -> None:
-    outputs, inputs = reduced.linear.shape
+    outputs, inputs = len(reduced.output_scale), len(reduced.input_scale)
     try:
         with torch.no_grad():
             fits = reduced.network.to("cpu", torch.float32).eval()(z).shape == (len(z), outputs)

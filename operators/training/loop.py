@@ -14,7 +14,7 @@ from dinokit.data import DinokitError
 from dinokit.data.support.errors import StoppedError
 from dinokit.data.support.progress import Progress
 from dinokit.data.support.signals import StopRequest
-from dinokit.operators.operator import Operator
+from dinokit.operators.operator import Operator, times
 from dinokit.operators.training.losses import Samples
 from dinokit.operators.training.optimizers import rate_factor
 from dinokit.operators.training.processes import Processes
@@ -98,7 +98,8 @@ class Loop:
         A run that diverges at a rate which the user did not choose starts again at half of it.
         """
         s = self._settings
-        is_chosen = s.lr is not None or "lr" in s.optimizer_options or s.recipe == "paper"
+        is_usual = s.lr in (None, s.network_kind.soap.get("lr")) and "lr" not in s.optimizer_options
+        is_chosen = not is_usual or s.recipe == "paper"
         while True:
             try:
                 return self._attempt(save, log, progress)
@@ -194,12 +195,13 @@ class Loop:
         if self._validation is None:
             return None, None
         (z, y, jacobians, *_, directions), operator = self._validation, self._operator.eval()
-        origin = operator.output_mean @ operator.get_buffer("output_encoder")
+        origin = times(operator.output_mean, operator.output_encoder)
         output_error = _relative(operator.reduced(z) - y, y + origin)
         jacobian_error = None
         if jacobians is not None:
-            identity = torch.eye(y.shape[1], device=y.device).expand(len(z), -1, -1)
-            pieces = z.split(16), (identity if directions is None else directions).split(16)
+            if directions is None:
+                directions = torch.eye(y.shape[1], device=y.device).expand(len(z), -1, -1)
+            pieces = z.split(16), directions.split(16)
             rows = torch.cat([operator.reduced(*piece)[1] for piece in zip(*pieces, strict=True)])
             jacobian_error = _relative(rows - jacobians, jacobians)
         operator.train()

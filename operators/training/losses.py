@@ -64,7 +64,8 @@ def derivative_informed_loss(
         directions = torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)[None]
     value, predicted = model(batch.inputs, directions)
     value_loss = _mean_square(value - batch.outputs, batch.output_weights)
-    return value_loss + _mean_square(predicted - rows, batch.jacobian_weights)
+    errors = getattr(model, "weigh_rows", lambda same: same)(predicted - rows)
+    return value_loss + _mean_square(errors, batch.jacobian_weights)
 
 
 def _mean_square(errors: Tensor, weights: Tensor | None) -> Tensor:

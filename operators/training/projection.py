@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dinokit.data import Basis, Dataset
-from dinokit.data.basis import slopes
+from dinokit.data.basis import product, slopes
 from dinokit.data.store.rows import scaled_row_metric
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.training.losses import Samples
@@ -41,7 +41,11 @@ def project(
             array[rows] = block
         progress("Reducing", start, len(data))
     named = zip(("inputs", "outputs", "jacobians", "directions"), (z, y, *arrays), strict=False)
-    return Samples(**{name: torch.from_numpy(array) for name, array in named})
+    samples = Samples(**{name: torch.from_numpy(array) for name, array in named})
+    if reduction is None or reduction.directions is None:
+        return samples
+    shared = torch.tensor(reduction.directions, dtype=torch.float32)
+    return samples._replace(directions=shared.expand(len(data), -1, -1))
 
 
 class _Reduction:
@@ -55,32 +59,33 @@ class _Reduction:
         self._inputs, self._outputs, self._stored = inputs, outputs, header.input_basis
         self._dtype, count = data.stored_jacobians.dtype, data.stored_jacobians.shape[1]
         right = inputs.decoder if self._stored is None else self._stored.encoder.T @ inputs.decoder
-        self._right, self._directions = right.astype(self._dtype), None
+        self._right, self.directions = right.astype(self._dtype), None
+        """Those of all samples' rows, where the dataset has a smaller output basis."""
         frame = header.output_basis
         if header.random_rows:
             # With this factor, the rows have the norm in which the output basis is orthonormal.
-            first = outputs.decoder[:, 0]
+            first = outputs.decoder @ np.eye(1, outputs.rank)[0]
             unit = np.sqrt(first @ (space.inner_product @ first))
             self._left = np.diag(np.sqrt(scaled_row_metric(header, space).diagonal()) / unit)
         elif frame is not None and frame.rank < outputs.rank:
             directions = frame.encoder.T @ outputs.decoder
             self._left = np.eye(count) / (unit := np.linalg.norm(directions, 2))
-            self._directions = directions / unit
+            self.directions = directions / unit
         else:
             self._left = outputs.encoder.T if frame is None else outputs.encoder.T @ frame.decoder
+        self._left = self._left if isinstance(self._left, np.ndarray) else self._left.toarray()
         self.shapes = [(len(self._left), inputs.rank)]
-        if header.random_rows or self._directions is not None:
+        if header.random_rows:
             self.shapes.append((count, outputs.rank))
 
     def __call__(self, batch: Dataset, m: np.ndarray) -> list[np.ndarray]:
         block = batch.stored_jacobians[:]
         if self._stored is None and self._inputs.logarithmic is not None:
             block *= slopes(m, self._inputs.logarithmic)[:, None].astype(self._dtype)
-        narrow = (block.reshape(-1, len(self._right)) @ self._right).reshape(*block.shape[:2], -1)
-        rows = self._left.astype(self._dtype) @ narrow
-        if batch.directions is not None:
-            return [rows, self._left @ (batch.directions[:] @ self._outputs.decoder)]
-        return [rows] if self._directions is None else [rows, self._directions]
+        rows = self._left.astype(self._dtype) @ product(block, self._right)
+        if batch.directions is None:
+            return [rows]
+        return [rows, self._left @ product(batch.directions[:], self._outputs.decoder)]
 
 
 def _allocate(shape: tuple[int, ...], scratch: Path | None) -> np.ndarray:

@@ -33,8 +33,11 @@ from dinokit.operators.training.building import (
     in_bases_of,
     reduce_samples,
 )
+from dinokit.operators.training.choosing import Choice, choose_architecture
+from dinokit.operators.training.coarse import add_difference, coarse_samples, learn_difference
 from dinokit.operators.training.folder import RunFolder
 from dinokit.operators.training.loop import DivergedError, Loop, Row
+from dinokit.operators.training.nodal import few_rows
 from dinokit.operators.training.optimizers import build_optimizer, optimizer_name
 from dinokit.operators.training.processes import Processes, joining
 from dinokit.operators.training.settings import RUNTIME_SETTINGS, TrainingSettings
@@ -50,6 +53,23 @@ class TrainingResult:
     """One row for each epoch, as in `history.csv`."""
     test: Evaluation | None
     """The errors on the held-out samples, if there are any."""
+    reason: str = ""
+    """What was measured to choose the architecture, if anything was."""
+
+    @property
+    def summary(self) -> str:
+        """What was trained, in a sentence or two."""
+        operator, record = self.operator, self.operator.training_record
+        ranks = len(operator.reduced.input_scale), len(operator.reduced.output_scale)
+        network = "your network"
+        if (own := operator.architecture) is not None:
+            network = f"the {own.kind} network of {own.depth} layers of {own.width}"
+        kind = "nodal values" if operator.input_basis.is_sparse else "basis coordinates"
+        coarse = f" and {count} coarse ones" if (count := record.get("coarse_samples")) else ""
+        return (
+            f"Trained {network}, from {ranks[0]} {kind} to {ranks[1]}, for {record['epochs']} "
+            f"epochs on {record['training_samples']} samples{coarse}."
+        ) + (f" For the choice of network: {self.reason}." if self.reason else "")
 
 
 def train(
@@ -86,7 +106,12 @@ def train(
         data = data if isinstance(data, Dataset) else open_dataset(data)
         split = split_dataset(data, given)
         training, test = split if start is None else continuing.split_for(start, data, split)
-        s = _resolve(given, training)
+        choice = Choice()
+        if network is None and start is None:
+            choice = processes.on_first(lambda: choose_architecture(training, given))
+        s = _resolve(
+            given.replace(architecture=choice.architecture or given.architecture), training
+        )
         folder = None if out is None else RunFolder(Path(out))
         if folder is not None:
             processes.on_first(lambda: stack.enter_context(folder.reserved()))
@@ -98,7 +123,7 @@ def train(
         report = processes.on_first(
             lambda: evaluate(operator, test, progress=progress) if test else None
         )
-    return TrainingResult(operator, history, report)
+    return TrainingResult(operator, history, report, choice.reason)
 
 
 def check_settings(settings: TrainingSettings) -> None:
@@ -115,6 +140,12 @@ def _as_array(values: Any) -> np.ndarray:
 
 def _resolve(given: TrainingSettings, training: Dataset) -> TrainingSettings:
     s = given.resolved(len(training), has_jacobians=training.has_jacobians)
+    if coarse := coarse_samples(training, s.coarse_samples):
+        # The run is as long as all samples call for, and only fine ones can validate it.
+        s = given.replace(validation_samples=s.validation_samples).resolved(
+            len(training) + len(coarse.others), has_jacobians=training.has_jacobians
+        )
+    s = s.replace(coarse_samples=len(coarse.others) if coarse else 0)
     if not training.has_jacobians and (s.jacobian_loss != "none" or s.input_basis == "active"):
         raise InputError(
             f"{training.path} has no Jacobians, which a Jacobian loss and an active subspace need. "
@@ -145,7 +176,12 @@ class _Run:
         self._folder, self._processes, self._progress = folder, processes, progress
         held = settings.validation_samples or 0
         self._validation, self._fitting = data.subset(slice(held)), data.subset(slice(held, None))
-        record = settings.model_dump(exclude=RUNTIME_SETTINGS)
+        self._coarse = coarse_samples(self._fitting, settings.coarse_samples)
+        record = settings.model_dump(exclude={*RUNTIME_SETTINGS, "coarse_samples"})
+        if coarse := self._coarse:
+            self._fitting = self._fitting.followed_by(coarse.others)
+            record["coarse_samples"] = len(coarse.others)
+            record["coarse_checksum"] = coarse.twins.followed_by(coarse.others).checksum
         record |= {"architecture": "own"} if network is not None else {}
         record |= {"training_samples": len(data), "samples_checksum": data.checksum}
         if start is not None:
@@ -193,12 +229,15 @@ class _Run:
 
     def _loop(self, operator: Operator) -> Loop:
         scratch = None if self._folder is None else self._folder.path
-        samples = reduce_samples(
-            operator, self._fitting, self._settings, scratch=scratch, progress=self._progress
-        )
+        s, progress = self._settings, self._progress
+        samples = reduce_samples(operator, self._fitting, s, scratch=scratch, progress=progress)
+        if coarse := self._coarse:
+            difference = learn_difference(operator, coarse, s, self._processes, scratch, progress)
+            add_difference(samples, difference, len(self._fitting) - len(coarse.others))
         validation = None
         if len(self._validation):
             validation = in_bases_of(operator, self._validation, jacobians=self._data.has_jacobians)
+            validation = few_rows(validation) if operator.input_basis.is_sparse else validation
         return Loop(operator, samples, validation, self._settings, self._processes)
 
     def _run_in(self, folder: RunFolder, loop: Loop, operator: Operator) -> None:

@@ -3,12 +3,13 @@
 import math
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from dinokit.data.support.functions import names_function
 from dinokit.data.support.limits import LARGEST
 from dinokit.data.support.settings import Settings, unknown_name
 from dinokit.operators.networks.choice import NETWORKS
+from dinokit.operators.networks.network import Network
 
 Recipe = Literal["default", "fast", "paper"]
 RUNTIME_SETTINGS = {"device", "tensorboard", "checkpoint_seconds", "cuda_graphs"}
@@ -25,6 +26,8 @@ class TrainingSettings(Settings):
     """Hold out the samples with an index below this. None holds out every tenth index."""
     train_samples: int | None = Field(default=None, ge=2)
     """Use only the first so many of the others."""
+    coarse_samples: int | None = Field(default=None, ge=0)
+    """Use only so many of the dataset's coarse samples."""
     validation_samples: int | None = Field(default=None, ge=0)
     """So many of the training samples give the learning curves, and no gradients."""
 
@@ -37,10 +40,11 @@ class TrainingSettings(Settings):
     basis_samples: int | None = Field(default=None, ge=2)
 
     architecture: str | None = None
-    """residual, mlp, deeponet, fno, or FILE.py:FUNCTION for a network of the user's."""
+    """residual, mlp, deeponet, spectral (or fno), attention, or FILE.py:FUNCTION for a network
+    of the user's. None lets `train` choose."""
     width: int | None = Field(default=None, ge=1, le=LARGEST.size)
     depth: int | None = Field(default=None, ge=1, le=LARGEST.size)
-    modes: int = Field(default=8, ge=1, le=LARGEST.size)
+    modes: int | None = Field(default=None, ge=1, le=LARGEST.size)
     standardize: bool | None = None
     """Centre and scale by the spectra, start from the mean Jacobian, and weigh Jacobian errors
     relative to each sample."""
@@ -64,12 +68,22 @@ class TrainingSettings(Settings):
     tensorboard: bool = False
     checkpoint_seconds: float = Field(default=60.0, ge=0)
 
+    @field_validator("architecture")
+    @classmethod
+    def _by_its_own_name(cls, kind: str | None) -> str | None:
+        return "spectral" if kind == "fno" else kind
+
+    @property
+    def network_kind(self) -> type[Network]:
+        """The class of the architecture, or their base class for a network of the user's."""
+        return NETWORKS.get(self.architecture or "", Network)
+
     def resolved(self, samples: int, *, has_jacobians: bool) -> TrainingSettings:
         """Fill in what the recipe chooses for so many training samples."""
-        chosen = dict(_RECIPES[self.recipe])
+        chosen = {"modes": 8} | _RECIPES[self.recipe]
         kind = self.architecture or chosen["architecture"]
         if kind not in NETWORKS and not names_function(kind):
-            raise unknown_name("architecture", kind, NETWORKS)
+            raise unknown_name("architecture", kind, [*NETWORKS, "fno"])
         if not has_jacobians:
             chosen["jacobian_loss"] = "none"
         chosen["input_basis"] = "active" if has_jacobians else "kle"
@@ -85,9 +99,12 @@ class TrainingSettings(Settings):
             chosen["epochs"] = max(1, round(chosen["epochs"] / share**0.35))
             batch = min(256.0, chosen["batch_size"] * math.sqrt(share))
             chosen["batch_size"] = math.ceil(used / math.ceil(used / batch))
-        if kind in NETWORKS:
-            chosen |= NETWORKS[kind].defaults
-        return self.replace(**{k: v for k, v in chosen.items() if getattr(self, k) is None})
+        network = NETWORKS.get(kind, Network)
+        chosen |= network.defaults_for(samples, self.recipe)
+        options = dict(network.soap) if (self.optimizer or chosen["optimizer"]) == "soap" else {}
+        chosen |= {key: options.pop(key) for key in ("lr", "weight_decay") if key in options}
+        missing = {key: value for key, value in chosen.items() if getattr(self, key) is None}
+        return self.replace(**missing, optimizer_options=options | self.optimizer_options)
 
 
 _REFERENCE_SAMPLES = 4500

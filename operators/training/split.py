@@ -1,6 +1,6 @@
 """Which samples train an operator, and which it has never seen."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -36,9 +36,10 @@ def split_dataset(data: Dataset, settings: TrainingSettings | None = None) -> Sp
     return Split(rest.subset(slice(s.train_samples)), data.subset(is_test))
 
 
-def signatures(data: Dataset, space: Space) -> np.ndarray:
+def signatures(data: Dataset, space: Space, matrix: Any = None) -> np.ndarray:
     """Return `signatures_of` the parameters of a dataset."""
-    return np.concatenate([signatures_of(block, space) for block in data.parameters.blocks()])
+    blocks = (rows if matrix is None else rows @ matrix.T for rows in data.parameters.blocks())
+    return np.concatenate([signatures_of(block, space) for block in blocks])
 
 
 def signatures_of(parameters: np.ndarray, space: Space) -> np.ndarray:
@@ -58,9 +59,12 @@ def with_signatures(known: np.ndarray, data: Dataset, space: Space) -> np.ndarra
     return np.concatenate([known.reshape(-1, _SIGNATURE_SIZE), signatures(new, space)])
 
 
-def unseen(data: Dataset, seen: np.ndarray, space: Space) -> Dataset:
-    """Return the samples whose parameter is not among those with the signatures `seen`."""
+def unseen(data: Dataset, seen: np.ndarray, space: Space, matrix: Any = None) -> Dataset:
+    """Return the samples whose parameter is not among those with the signatures `seen`.
+
+    `matrix` takes the parameters to `space`, if they lie in another.
+    """
     if len(seen) == 0 or len(data) == 0:
         return data
-    distances = scipy.spatial.KDTree(seen).query(signatures(data, space))[0]
+    distances = scipy.spatial.KDTree(seen).query(signatures(data, space, matrix))[0]
     return data.subset(distances > 1e-6 * np.abs(seen).max(axis=0).sum())

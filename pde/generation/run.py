@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,17 +25,19 @@ from dinokit.data.description import SizedDescription
 from dinokit.data.model import Model, SolveError, describe
 from dinokit.data.readers.parameters import open_parameter_rows
 from dinokit.data.scales import with_scales
+from dinokit.data.store.dataset import COARSE_NAME
 from dinokit.data.store.header import HEADER_NAME, Header, read_header, write_header
 from dinokit.data.store.records import as_stored
 from dinokit.data.support.files import require_own_folder
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.data.support.threads import one_thread_by_default
 from dinokit.pde.generation import resuming
+from dinokit.pde.generation.coarse import coarse_model, coarse_only, coarse_sampler
 from dinokit.pde.generation.ranks import on_first_rank, on_leaders, together, world
 from dinokit.pde.generation.sampling import Extent, GenerationSettings, Sampler
 from dinokit.pde.generation.scheduling import solve_samples
+from dinokit.pde.generation.storing import with_storage
 
-_FIELD_RANK = 64
 _TRIES = 3
 _FLOAT32_RANGE = 1e-25, 1e25  # For the largest entry, with room for the others and for sums.
 
@@ -48,6 +50,8 @@ def generate(
     samples: int,
     start: int = 0,
     seed: int = 0,
+    coarse: Model | Mapping[str, Any] | None = None,
+    coarse_samples: int | None = None,
     settings: GenerationSettings | None = None,
     comm: Any = None,
     progress: Progress = no_progress,
@@ -56,21 +60,38 @@ def generate(
     """Make those of the samples `start` to `start + samples - 1` that `out` does not hold yet.
 
     Other keywords are fields of `GenerationSettings`, and go before those of `settings`.
+    `coarse` is a cheaper model of the same problem, or the settings that make it so, as in
+    `{"cells": 20}`. It is solved at the same parameters and at `coarse_samples` more.
+
     Collective over `comm`, by default MPI's world. Every rank passes a model of its own. Jobs that
     know nothing of each other may fill one folder at once.
     """
-    extent = Extent(samples=samples, start=start, seed=seed)
+    extent = Extent(samples=samples, start=start, seed=seed, coarse_samples=coarse_samples)
+    if (coarse is None) != (coarse_samples is None):
+        raise InputError(
+            "Coarse samples need both what makes them cheap and their number, as in "
+            "--coarse cells=20 --coarse-samples 4500."
+        )
     comm, folder = world() if comm is None else comm, Path(out)
     wanted = range(extent.start, extent.start + extent.samples)
     on_first_rank(comm, lambda: require_own_folder(folder, HEADER_NAME, "dataset"))
     with one_thread_by_default(), contextlib.ExitStack() as stack:
         chosen = (settings or GenerationSettings()).replace(**changes)
         sampler = together(comm, lambda: prepare_sampler(model, chosen, extent.seed, wanted, stack))
+        cheap = None if coarse is None else together(comm, lambda: coarse_model(model, coarse))
         pilot = folder / f".pilot-{start}"
         if not on_first_rank(comm, (folder / HEADER_NAME).exists):
-            sampler = _with_bases(_with_example(sampler, comm), pilot, comm, progress)
-        _fill(sampler, folder, wanted, comm, progress, "Solving")
+            sampler = _with_example(sampler, comm)
+            if cheap is not None:  # A misfit shows before the long work.
+                together(comm, lambda: coarse_sampler(sampler, cheap))
+            sampler = _with_bases(sampler, pilot, comm, progress)
+        sampler = _fill(sampler, folder, wanted, comm, progress, "Solving")
         on_first_rank(comm, lambda: shutil.rmtree(pilot, ignore_errors=True))
+        if cheap is not None:
+            sampler = together(comm, lambda: coarse_sampler(sampler, cheap))
+            more = coarse_only(wanted, extent.coarse_samples or 0)
+            for indices, stage in ((wanted, "Coarse twins"), (more, "Coarse samples")):
+                _fill(sampler, folder / COARSE_NAME, indices, comm, progress, stage)
     return on_first_rank(comm, lambda: open_dataset(folder))
 
 
@@ -83,13 +104,6 @@ def prepare_sampler(
 ) -> Sampler:
     """Return the sampler for a dataset that has no bases yet."""
     description, supplied = as_stored(describe(model)), None
-    if settings.random_rows and settings.output_rank:
-        raise InputError(
-            "Jacobians are kept in `output_rank` or `random_rows` rows. Give only one."
-        )
-    has_fields = description.outputs is not None and description.outputs.has_fields
-    if has_fields and not (settings.output_rank or settings.random_rows):
-        settings = settings.replace(output_rank=_FIELD_RANK)
     if settings.parameters is not None:
         path = Path(settings.parameters)
         supplied = stack.enter_context(open_parameter_rows(path, description.parameters))
@@ -97,6 +111,7 @@ def prepare_sampler(
             raise InputError(f"{path} has {len(supplied)} samples, and {wanted.stop} are needed.")
         # The samples are not the prior's, so its covariance would weigh the errors wrongly.
         description = description.replace(prior=None)
+    settings = with_storage(settings, description)
     recorded = {
         **getattr(model, "origin", {"problem": type(model).__name__}),
         **settings.model_dump(exclude={"max_failures"}),
@@ -185,8 +200,8 @@ def _leaves_float32(q: np.ndarray, m: np.ndarray, about: SizedDescription) -> bo
 
 def _fill(
     sampler: Sampler, folder: Path, wanted: range, comm: Any, progress: Progress, stage: str
-) -> None:
-    """Create or take up the dataset in `folder`, and solve what it lacks."""
+) -> Sampler:
+    """Create or take up the dataset in `folder`, solve what it lacks, and return its sampler."""
 
     def settle_header() -> Header:
         if not (folder / HEADER_NAME).exists():
@@ -211,3 +226,4 @@ def _fill(
         comm=comm,
         report=lambda done: progress(stage, len(own) + done, len(wanted)),
     )
+    return settled

@@ -29,12 +29,19 @@ class Extent(Settings):
     samples: int = Field(ge=1, le=LARGEST.samples)
     start: int = Field(default=0, ge=0, le=10**15)
     seed: int = Field(default=0, ge=0)
+    coarse: Any = None
+    coarse_samples: int | None = Field(default=None, ge=1, le=LARGEST.samples)
 
 
 class GenerationSettings(Settings):
-    """What a dataset stores."""
+    """What a dataset stores. Each field is also a keyword of `generate`.
 
-    jacobians: Literal["whole", "basis", "none"] = "whole"
+    >>> GenerationSettings(jacobians="basis", input_rank=50).input_basis
+    'active'
+    """
+
+    jacobians: Literal["auto", "whole", "basis", "none"] = "auto"
+    """With "auto", the form follows from the problem's sizes and prior."""
     jacobian_dtype: Literal["float32", "float64"] = "float32"
     input_basis: Literal["active", "kle"] = "active"
     """For `jacobians="basis"`: the active subspace of a pilot run, or the prior's KLE."""
@@ -61,6 +68,7 @@ class Sampler:
     supplied: LazyArray | None = None
     pilot: bool = False
     """Pilot samples fit the bases, and so are kept apart from all that may become test samples."""
+    measures_norms: bool = True
 
     def parameter(self, index: int) -> np.ndarray:
         """Return the parameter of a sample."""
@@ -100,7 +108,7 @@ class Sampler:
             )
             left = arrays["directions"].T.astype(np.float64)
         jacobian = self._stored_jacobian(at_m, m, left)
-        if header.input_basis or header.output_basis:
+        if self.measures_norms and (header.input_basis or header.output_basis):
             arrays["jacobian_norms"] = self._norms(at_m, m, left, jacobian, index)
         return arrays | {"jacobians": jacobian.astype(dtype, order="C")}
 
@@ -130,12 +138,13 @@ class Sampler:
                 else slopes(m, inputs.logarithmic)[:, None] * right
             )
         rows = len(at_m.value) if left is None else left.shape[1]
-        if (len(m) if right is None else right.shape[1]) < rows and not (left is right is None):
+        size = len(m) if self.header.column_map is None else self.header.column_map.shape[0]
+        if (size if right is None else right.shape[1]) < rows and not (left is right is None):
             columns = at_m.jacobian() if right is None else at_m.jvp(right)
             return columns if left is None else left.T @ columns
         whole = np.asarray(at_m.jacobian()) if left is None else at_m.vjp(left).T
-        if whole.shape != (rows, len(m)):
-            raise InputError(f"The model's Jacobian is {whole.shape}, not {(rows, len(m))}.")
+        if whole.shape != (rows, size):
+            raise InputError(f"The model's Jacobian is {whole.shape}, not {(rows, size)}.")
         return whole if right is None else whole @ right
 
     def _norms(
