@@ -16,11 +16,13 @@ from dinokit.data.transfer import at_points
 def on_grid(data: Dataset, shape: Sequence[int] | None) -> tuple[np.ndarray, np.ndarray]:
     """Do the work of `Dataset.on_grid`."""
     about = data.description
-    if flat := [p.name for p in about.outputs if (p.nodal or p).points is None]:
-        raise InputError(f"The output {flat[0]} lies at no points. Read `data.outputs` as it is.")
     nodes = [
         at for p in (*about.parameters, *about.outputs) if (at := (p.nodal or p).points) is not None
     ]
+    if not nodes:
+        raise InputError(
+            "This dataset has no coordinates. Read `parameters` and `outputs` as they are."
+        )
     if shape is not None:
         lower, upper = (points := max(nodes, key=len)).min(axis=0), points.max(axis=0)
         if len(shape) != len(lower) or min(shape) < 2:

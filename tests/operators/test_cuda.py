@@ -15,7 +15,7 @@ def assert_alike(first, second, m):
 
 
 @pytest.mark.parametrize("graphs", [True, False])
-@pytest.mark.parametrize("architecture", ["residual", "mlp", "deeponet", "fno"])
+@pytest.mark.parametrize("architecture", ["residual", "mlp", "deeponet", "spectral", "attention"])
 def test_a_gpu_takes_the_steps_of_the_cpu(toy_data, architecture, graphs):
     settings = SMALL | {"architecture": architecture, "cuda_graphs": graphs}
     runs = (train(toy_data, device=device, **settings).operator for device in ("cuda", "cpu"))

@@ -14,7 +14,7 @@ from dinokit.operators import (
 )
 from dinokit.optim import DAN
 
-KINDS = ["residual", "mlp", "deeponet", "fno", "own"]
+KINDS = ["residual", "mlp", "deeponet", "reduced-fno", "own"]
 
 
 def random_operator(data, kind, **settings):

@@ -39,7 +39,7 @@ def test_a_new_process_needs_only_the_model_file(tmp_path):
     assert np.array_equal(found["x"], toy.Toy().nodes)
 
 
-@pytest.mark.parametrize("architecture", ["mlp", "deeponet", "fno"])
+@pytest.mark.parametrize("architecture", ["mlp", "deeponet", "reduced-fno"])
 def test_each_architecture_round_trips(toy_data, tmp_path, architecture):
     operator, m = train(toy_data, architecture=architecture, **TINY).operator, toy_data[:3]
     save_operator(operator, tmp_path / "file")

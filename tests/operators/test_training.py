@@ -52,7 +52,7 @@ def test_training_learns_and_jacobians_help(trained, toy_data, linear_error):
     [
         {"architecture": "mlp"},
         {"architecture": "deeponet"},
-        {"architecture": "fno", "width": 8},
+        {"architecture": "reduced-fno", "width": 8},
         {"network": own_network.build},
         {"jacobian_loss": "whole"},
         {"precision": "bfloat16"},
