@@ -56,7 +56,7 @@ def test_both_files_run_without_dinokit(command, model, toy_data, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
-@pytest.mark.parametrize("kind", ["mlp", "deeponet", "fno", "own"])
+@pytest.mark.parametrize("kind", ["mlp", "deeponet", "spectral", "attention", "own"])
 def test_every_network(toy_data, tmp_path, kind, suffix):
     own = kind == "own"
     operator = untrained(toy_data, None if own else kind, own_network.build if own else None)

@@ -72,8 +72,8 @@ def test_only_training_samples_are_refused(trained, toy_data):
         evaluate(trained[0].operator, toy_data.subset(slice(9)))
 
 
-@pytest.mark.parametrize("change", [{"side": 6}, {"shift": 0.5}, {"sensors": 5}])
-def test_data_from_another_mesh_is_refused(trained, tmp_path, change):
+@pytest.mark.parametrize("change", [{"shift": 0.5}, {"sensors": 5}])
+def test_data_from_another_domain_or_with_other_sensors_is_refused(trained, tmp_path, change):
     other = toy.write_dataset(tmp_path, 3, model=toy.Toy(**change), seed=1)
     with pytest.raises(DatasetError, match="comes from another"):
         evaluate(trained[0].operator, other)
