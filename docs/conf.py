@@ -5,6 +5,7 @@ the navigation, and the reference that comes from the code.
 """
 
 import re
+import textwrap
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -21,6 +22,7 @@ NAVIGATION = {
         "Presets and your own PDE <problems>",
         "parts",
         "Data and clusters <generation>",
+        "files",
         "training",
         "Prediction and inversion <inference>",
     ],
@@ -100,6 +102,7 @@ def plain_docstring(app, kind, name, value, options, lines):
     """Read a docstring as plain text with `code`, in which an indented paragraph is verbatim."""
     paragraphs = []
     for paragraph in "\n".join(lines).split("\n\n"):
+        paragraph = textwrap.indent(paragraph, "    " * paragraph.startswith(">>>"))
         if paragraph.startswith(" "):
             paragraphs.append(f".. code-block:: text\n\n{paragraph}")
         else:

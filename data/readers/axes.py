@@ -22,7 +22,8 @@ def find_letters(
     found = finder.by_points(points) or finder.by_lines() or finder.by_others(rest)
     if (found := found or finder.alone()) is None:
         return None
-    letters = iter(found)
+    # An axis of length 1 is that of a lone channel, so the other is a grid's.
+    letters = iter("x" if found == "-" and len(shape) > 1 and lengths[0] > _FEW else found)
     return "".join(next(letters) if length > 1 else "-" for length in shape)
 
 
@@ -68,10 +69,12 @@ class _Finder:
         for count in range(1, 4):
             for start in range(len(lengths) - count, -1, -1):
                 grid, rest = lengths[start : start + count], self._beside(start, count)
-                few = min(_FEW if count > 1 else _FEW // 2, min(grid) // 2)
+                few = min(_FEW // 2, min(grid) // 2) if count == 1 else min(_FEW, min(grid) // 2)
+                few = min(_FEW, grid[0] - 1) if count > 1 and len(set(grid)) == 1 else few
                 left = [length for length in rest if length > few]
                 is_timed = len(left) == 1 and self._is_time(left[0]) and left[0] not in grid
-                if (is_timed or not left) and (count < 3 or len(set(grid)) == 1):
+                # A short axis among three may as well be a time or many channels.
+                if (is_timed or not left) and (count < 3 or 2 * min(grid) > max(grid)):
                     return self._around(start, "xyz"[:count])
         return None
 

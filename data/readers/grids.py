@@ -17,6 +17,7 @@ from dinokit.data.space import Part, Space
 from dinokit.data.support.errors import InputError
 from dinokit.data.support.limits import LARGEST, require_at_most
 
+_LARGEST_COORDINATES = 2**25
 _FILLER = re.compile(r".*/|[-_ ]?(coord(inate)?s?|grid|axis)[-_ ]?", re.IGNORECASE)
 
 
@@ -27,7 +28,10 @@ class Grids:
         self._path, self._used, found = arrays.path, used, {}
         for name, shape in arrays.shapes.items():
             role = Heading(_FILLER.sub("", name)).role
-            is_free = all(name != own.name for own in used) and 0 < math.prod(shape) < LARGEST.cells
+            is_free = (
+                all(name != own.name for own in used)
+                and 0 < math.prod(shape) < _LARGEST_COORDINATES
+            )
             if is_free and role in ("x", "y", "z", "time") and role[0] not in found:
                 values = np.atleast_1d(arrays.pick(name)[:].squeeze())
                 # A matrix may repeat them, for each sample or as `meshgrid` does.
@@ -44,6 +48,8 @@ class Grids:
         lines = {letter: len(line) for letter, line in self._lines.items()}
         others = [own.lengths for own in self._used if own is not selection]
         letters = selection.letters or find_letters(selection.lengths, lines, others, points)
+        if points is not None and letters:
+            letters = re.sub("[xyz]", "p", letters)
         if letters is None:
             example = {3: "ntxy", 4: "ntxyc"}.get(len(selection.lengths), "ntxyzc")
             raise InputError(
@@ -79,7 +85,7 @@ class Grids:
                 lines[letter] = line
         times = lines.pop("t", None)
         size = math.prod(n for n, a in zip(selection.shape[1:], letters, strict=True) if a != "c")
-        if points is not None and "p" in letters:
+        if points is not None and len(points) == selection.points:
             along = [n for n, letter in enumerate(letters) if letter == "p"]
             points = points.reshape(*(selection.lengths[n] for n in along), -1)
             points = points[tuple(selection.cuts[n + 1] for n in along)]

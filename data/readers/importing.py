@@ -32,9 +32,8 @@ from dinokit.data.support.settings import Settings
 class ImportSettings(Settings):
     """The names of the arrays in a plain file, what their axes are, and how to store Jacobians.
 
-    Example:
-        >>> ImportSettings(parameters="u[:, 0]", outputs="u[:, 1:]", output_axes="ntx").jacobians
-        'jacobians'
+    >>> ImportSettings(parameters="u[:, 0]", outputs="u[:, 1:]", output_axes="ntx").jacobians
+    'jacobians'
     """
 
     parameters: str = "parameters"
@@ -49,7 +48,7 @@ class ImportSettings(Settings):
     """The same for the outputs' nodes or sensors."""
     parameter_axes: str | None = None
     """A letter for each axis of the arrays, as in "ncxy": n for samples, c for channels, t for
-    time, and x, y and z. Left out, they are found from the coordinates and the shapes."""
+    time, x, y and z, and "-" for plain numbers. Left out, the coordinates and shapes tell."""
     output_axes: str | None = None
     """The same for the outputs."""
     jacobian_dtype: Literal["float32", "float64"] = "float32"
@@ -69,14 +68,12 @@ def import_dataset(
     Arrays are flat, (N, dM) and (N, dQ), or grids such as (N, H, W) and (N, C, H, W), which become
     parts with coordinates. Jacobians, if there are any, are (N, dQ, dM).
 
-    Args:
-        source: A folder that hippyflow wrote, an `.npz`, HDF5 or MATLAB file, or a mapping.
-        out: A new or empty folder.
-        settings: The names and axes of the arrays.
-        progress: Called with a label, the samples done and their total.
-        changes: Any of the settings, as keywords.
+    - `source`: a folder that hippyflow wrote, an `.npz`, HDF5 or MATLAB file, or a mapping.
+    - `out`: a new or empty folder.
+    - `settings`: the names and axes of the arrays.
+    - `progress`: called with a label, the samples done and their total.
+    - `changes`: any of the settings, as keywords.
 
-    Example:
         >>> a = np.random.default_rng(0).random((10, 16, 16))
         >>> data = import_dataset({"a": a, "u": a.cumsum(1)}, "grids", parameters="a", outputs="u")
         >>> len(data), data.description.outputs
@@ -184,11 +181,16 @@ def _space(
         shape = arrays.pick(name, remedy=f"Name the right one with --set {key}=NAME.").shape
         points = finite(arrays, name, *shape)
         points = points.reshape(-1, 1 if points.ndim == 1 or shape == (1, size) else shape[-1])
-    if points is not None and len(points) == size and len(chosen) == 1 and not chosen[0].letters:
+    if (
+        points is not None
+        and len(points) == size
+        and len(chosen) == 1
+        and not chosen[0].letters.strip("-")
+    ):
         return getattr(Description(points, output_coordinates=points), f"{side}s")
     count = None if points is None else len(points)
     named = [grids.named(own, count, f"{side}_axes") for own in chosen]
-    if points is not None and not any("p" in own.letters for own in named):
+    if points is not None and count not in [own.points for own in named]:
         raise InputError(
             f"{name} in {arrays.path} has the shape {shape}, and must be ({size}, dimension)."
         )

@@ -1,10 +1,14 @@
 """Putting a user's values into the order of a model's nodes or sensors."""
 
+import logging
+
 import numpy as np
 import scipy
 
 from dinokit.data.readers.headings import split_number
 from dinokit.data.support.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def nearest(given: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -61,6 +65,9 @@ def positions(labels: np.ndarray, count: int, what: str, source: str) -> np.ndar
     )
     start = f"{source} has {len(distinct)} {what}"
     if numbers is None and len(distinct) == count:
+        logger.warning(
+            "The model has no names for its %s, so those of %s keep their order.", what, source
+        )
         return np.argsort(np.argsort(first))[places]
     if numbers is None or len(distinct) > count:
         raise InputError(

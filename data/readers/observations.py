@@ -28,7 +28,12 @@ type _Path = str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """What `read_observations` found. Where an array is wanted, it stands for its `values`."""
+    """What `read_observations` found. Where an array is wanted, it stands for its `values`.
+
+    >>> _ = Path("heads.csv").write_text("sensor,value\\n2,7.5\\n1,8.1\\n")
+    >>> np.asarray(read_observations("heads.csv", 2))
+    array([8.1, 7.5])
+    """
 
     values: np.ndarray
     """One for each entry of `space`, and NaN where nothing was observed."""
@@ -56,17 +61,15 @@ def read_observations(
     Each value goes where its coordinates, sensor, time, experiment, component and part say. An
     empty cell or an omitted row is a missing observation.
 
-    Args:
-        path: The file.
-        outputs: The model's `description.outputs`, or their number.
-        noise: A standard deviation, one for each value, a covariance matrix, a percentage such as
-            `"2%"`, one of these for each part by name, or a file. Left out, it is the file's own
-            column `sigma`, if there is one.
-        sensors: A file with the sensors' names and coordinates, for observations that have only
-            the names. If `outputs` is a number, it may be the coordinates of each.
-        column: The column or array with the values, where several could be.
+    - `path`: the file.
+    - `outputs`: the model's `description.outputs`, or their number.
+    - `noise`: a standard deviation, one for each value, a covariance matrix, a percentage such as
+      `"2%"`, one of these for each part by name, or a file. Left out, it is the file's own column
+      `sigma`, if there is one.
+    - `sensors`: a file with the sensors' names and coordinates, for observations that have only the
+      names. If `outputs` is a number, it may be the coordinates of each.
+    - `column`: the column or array with the values, where several could be.
 
-    Example:
         >>> heads = Space([Part("head", 3, points=np.array([[0.0], [1.0], [2.0]]))])
         >>> _ = Path("heads.csv").write_text("x,head (m),sigma (mm)\\n2,7.5,20\\n0,8.1,10\\n")
         >>> found = read_observations("heads.csv", heads)

@@ -37,13 +37,11 @@ def open_parameter_rows(
 
     Where a file has coordinates, numbers or the names of parts, its values may come in any order.
 
-    Args:
-        path: The file or the dataset's folder. One parameter may be a vector or a column.
-        parameters: The model's `description.parameters`, or their number, if either is known.
-        nodes: The coordinates of each entry, if `parameters` is a number.
-        array: The array, column or field to read, where several could be.
+    - `path`: the file or the dataset's folder. One parameter may be a vector or a column.
+    - `parameters`: the model's `description.parameters`, or their number, if either is known.
+    - `nodes`: the coordinates of each entry, if `parameters` is a number.
+    - `array`: the array, column or field to read, where several could be.
 
-    Example:
         >>> np.savez("designs.npz", load=[[5.0], [6.0]], size=[[1.0, 2.0], [3.0, 4.0]])
         >>> space = Space([Part("size", 2), Part("load", 1)])
         >>> with open_parameter_rows("designs.npz", space) as rows:

@@ -1,6 +1,7 @@
 """Finding the entry of a space that each reading belongs to."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from dinokit.data.readers.readings import Readings
 from dinokit.data.space import Part, Space
 from dinokit.data.support.errors import InputError
 
-_LOG = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 _AXES = {letter: axis for letters in ("xyz", "uvw") for axis, letter in enumerate(letters)}
 
 type _Pair = tuple[np.ndarray, np.ndarray]
@@ -117,8 +118,7 @@ class _Entries:
         entries = np.concatenate([part.entries for part in self._parts])
         self._order = np.argsort(entries)
         self._entries = entries[self._order]
-        grids = [np.indices(_shape(part)).reshape(4, -1) for part in self._parts]
-        self._counters = dict(zip(_COUNTERS, np.hstack(grids)[:, self._order], strict=True))
+        self._counters = {k: self._each([_counter(p, k) for p in self._parts]) for k in _COUNTERS}
 
     def assign(self, spread: bool) -> _Pair:
         """Return which reading goes to which entry of the space."""
@@ -185,9 +185,7 @@ class _Entries:
         if "time" not in self._keys or not known:
             return None
         times = [np.full(1, np.nan) if p.times is None else p.times for p in self._parts]
-        each = self._each(
-            [t[np.indices(_shape(p))[1].ravel()] for t, p in zip(times, self._parts, strict=True)]
-        )
+        each = self._each([t[_counter(p, "step")] for t, p in zip(times, self._parts, strict=True)])
         timed, numbers = np.isfinite(each), np.full(len(each), -1)
         found, numbers[timed] = self._matched(
             "time", self._keys["time"][:, None], each[timed, None]
@@ -201,7 +199,7 @@ class _Entries:
             if len(self._parts) > 1 and any(part.points is not None for part in self._parts):
                 raise InputError(f"{self._readings.path} does not say {self._which_part}")
             if len(self._entries) > self._parts[0].frames:
-                _LOG.warning(
+                logger.warning(
                     "The model has no coordinates to match those in %s.", self._readings.path
                 )
             return None
@@ -251,25 +249,44 @@ class _Entries:
             return axes, counter
         return positions(labels, counter.max() + 1, f"{key}s", str(self._readings.path)), counter
 
+    def _by_names(self, given: list[tuple[str, np.ndarray]]) -> _Pair | None:
+        """Place by the model's own names of its sensors, or by the numbers in those names."""
+        names = list(dict.fromkeys(name for part in self._parts for name in part.labels or ()))
+        place_of = {name: number for number, name in enumerate(names)}
+        places = [np.array([place_of[name] for name in p.labels or ()]) for p in self._parts]
+        each = self._each(
+            [own[_counter(p, "sensor")] for own, p in zip(places, self._parts, strict=True)]
+        )
+        known, numbers = (
+            {name.lower() for name in names},
+            label_numbers(np.array([re.sub(r"^\D+", "", name) for name in names])),
+        )
+        telling = [
+            (own, label_numbers(own))
+            for role, own in given
+            if role != "index" or not own[0].isdecimal()
+        ]
+        for labels, _ in telling:
+            if not known.isdisjoint(np.char.lower(labels).tolist()):
+                return _named(self._readings, labels, names), each
+        for _, own in telling:
+            if (
+                own is not None
+                and numbers is not None
+                and len(set(numbers)) == len(names)
+                and np.isin(own, numbers).all()
+            ):
+                return (own[:, None] == numbers).argmax(axis=1), each
+        if telling and all(own is None for _, own in telling):
+            return _named(self._readings, telling[0][0], names), each
+        return None
+
     def _labels(self, has_other_keys: bool) -> _Pair | None:
         """Place by the names that the model knows, or else by numbers, or else by other names."""
         given = [(role, self._keys[role]) for role in LABELS if role in self._keys]
         sensors, flat = self._counters["sensor"], np.arange(len(self._entries))
-        if all(part.labels for part in self._parts):
-            names = list(dict.fromkeys(name for part in self._parts for name in part.labels or ()))
-            places = [np.array([names.index(n) for n in p.labels or ()]) for p in self._parts]
-            each = [
-                own[np.indices(_shape(p))[2].ravel()]
-                for own, p in zip(places, self._parts, strict=True)
-            ]
-            known = {name.lower() for name in names}
-            for _, labels in given:
-                if known & {label.lower() for label in labels.tolist()}:
-                    return _named(self._readings, labels, names), self._each(each)
-            if words := [c for role, c in given if role != "index" and not c[0].isdecimal()]:
-                is_flat = len(set(words[0])) == len(flat) > len(names)
-                if not is_flat and label_numbers(words[0]) is None:
-                    _named(self._readings, words[0], names)
+        if all(part.labels for part in self._parts) and (named := self._by_names(given)):
+            return named
         given.sort(key=lambda pair: label_numbers(pair[1]) is None)
         for role, labels in given:
             distinct = len(set(labels))
@@ -295,6 +312,10 @@ _COUNTERS = "experiment", "step", "sensor", "component"
 def _shape(part: Part) -> tuple[int, int, int, int]:
     steps = part.frames // part.experiments
     return part.experiments, steps, part.size // part.frames // part.components, part.components
+
+
+def _counter(part: Part, key: str) -> np.ndarray:
+    return np.indices(_shape(part))[_COUNTERS.index(key)].ravel()
 
 
 def _factors(unit: str) -> list[float]:

@@ -25,12 +25,10 @@ def read_points(
 ) -> tuple[np.ndarray, tuple[str, ...] | None]:
     """Return the points (n, `dimension`) that a table or an array file lists, and their names.
 
-    Args:
-        path: A file with the columns x, y and z in any order, or with nothing but coordinates.
-        dimension: How many coordinates a point has.
-        within: The nodes of the mesh, to notice a file in another unit of length.
+    - `path`: a file with the columns x, y and z in any order, or with nothing but coordinates.
+    - `dimension`: how many coordinates a point has.
+    - `within`: the nodes of the mesh, to notice a file in another unit of length.
 
-    Example:
         >>> _ = Path("wells.csv").write_text("well,y (m),x (m)\\nnorth,9,5\\n#2,1,5\\n")
         >>> points, names = read_points("wells.csv", 2)
         >>> points.tolist(), names

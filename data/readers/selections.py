@@ -35,6 +35,12 @@ class Selection:
         """The shape after the cuts, with the samples first."""
         return tuple(len(range(n)[c]) for n, c in zip(self.whole.shape, self.cuts, strict=True))
 
+    @property
+    def points(self) -> int:
+        """How many listed points the array has before it is cut, or 0."""
+        own = [n for n, letter in zip(self.lengths, self.letters, strict=False) if letter == "p"]
+        return math.prod(own) if own else 0
+
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Return some samples as flat rows."""
         samples = np.arange(len(self.whole))[self.cuts[0]][rows]

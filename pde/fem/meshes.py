@@ -43,7 +43,16 @@ class GroupNumbers(dict[str, int]):
 
 
 class TaggedMesh(NamedTuple):
-    """A mesh on this rank alone, with the tags that its file has, or None where it has none."""
+    """A mesh on this rank alone, with the tags that its file has, or None where it has none.
+
+    `tags` has the number of each named group, and `tags.entities(name)` its dimension and members.
+
+        >>> deck = "*Node\\n1, 0\\n2, 1\\n*Element, type=T2D2, elset=rod\\n1, 1, 2"
+        >>> _ = Path("rod.inp").write_text(deck)
+        >>> mesh, cell_tags, facet_tags, tags = read_mesh("rod.inp")
+        >>> cell_tags.find(tags["rod"]).tolist(), facet_tags
+        ([0], None)
+    """
 
     mesh: Mesh
     cell_tags: MeshTags | None
@@ -63,13 +72,11 @@ def read_mesh(
     rounding, is dropped, so a flat mesh is two-dimensional. Groups may overlap: an entity is then
     listed once for each, and `find`, `dx` and `ds` give each group whole.
 
-    Args:
-        path: The mesh's file, whose suffix tells its format.
-        facets: A second file with the tags of the facets.
-        tags: The name of the cell data that holds the tags, where several arrays could. Give two
-            names if cells and facets differ, or `()` for none.
+    - `path`: the mesh's file, whose suffix tells its format.
+    - `facets`: a second file with the tags of the facets.
+    - `tags`: the name of the cell data that holds the tags, where several arrays could. Give two
+      names if cells and facets differ, or `()` for none.
 
-    Example:
         >>> import meshio
         >>> corners = [(0.0, 0, 0), (1, 0, 0), (1, 1, 0), (0, 1, 0)]
         >>> cells = [("triangle", [(0, 1, 2), (0, 2, 3)])]

@@ -39,6 +39,10 @@ def write_matlab_7_3(path, arrays):
         ((10,), (10,), {"x": X}, [((10,), 1)]),
         ((10,), (20, 10), {}, [((10,), 20)]),
         ((3,), (5, 5, 5), {}, [((5, 5, 5), 1)]),
+        ((4, 5, 6), (4, 5, 6), {}, [((4, 5, 6), 1)]),
+        ((4, 6, 6), (4, 6, 6), {}, [((6, 6), 1)] * 4),
+        ((2, 10), (1, 10), {}, [((10,), 1)]),
+        ((3,), (1, 10), {}, [((10,), 1)]),
         ((3,), (2, 5, 5, 5), {}, [((5, 5, 5), 1)] * 2),
         ((3,), (10, 2), {"output_coordinates": np.c_[X, X]}, [((), 1)] * 2),
     ],
@@ -59,6 +63,17 @@ def test_each_value_keeps_its_place(tmp_path, axes):
     space = data.description.outputs
     found = space["u_1"].interpolate(space.split(data.outputs[2])["u_1"], [(2.5, 0.3)])
     assert found == pytest.approx(3e6 * (T + 2.5 - 0.6))
+
+
+def test_a_column_for_each_sample(tmp_path):
+    arrays = {
+        "parameters": (m := RNG.random((10, 7))),
+        "outputs": m[:3],
+        "parameter_coordinates": X,
+    }
+    data = import_dataset(arrays, tmp_path, parameter_axes="-n", output_axes="-n")
+    assert np.array_equal(data.outputs[:], m[:3].T)
+    assert np.array_equal(data.description.parameter_coordinates, X[:, None])
 
 
 def test_pieces_of_samples_in_numbered_groups(tmp_path):
@@ -96,7 +111,7 @@ def test_matlab_files_read_as_matlab_shows_them(tmp_path, save):
     ],
 )
 def test_unclear_grids_are_refused(tmp_path, settings, message):
-    arrays = dict.fromkeys(("parameters", "outputs"), np.ones((2, 10, 12, 12)))
+    arrays = dict.fromkeys(("parameters", "outputs"), np.ones((2, 10, 24, 24)))
     with pytest.raises(InputError, match=message):
         import_dataset(arrays, tmp_path, **settings)
 

@@ -127,6 +127,7 @@ def test_an_empty_line_in_a_lone_column(read):
 def test_sensors_by_name(read, tmp_path):
     text = "well,level\nw1,3\n#2,-1.5\n"
     assert same(read(text, NAMED), [NAN, -1.5, 3])
+    assert same(read(",id,value\n0,1,3\n1,7,0.25\n", NAMED), [0.25, NAN, 3])
     assert same(read("W1,W7\n3,0.25\n", NAMED), [0.25, NAN, 3])
     (sensors := tmp_path / "sensors.csv").write_text("name,x,y\nW1,1,0.333\n#2,0.5,0.333\n")
     assert same(read(text, sensors=sensors), [NAN, -1.5, 3])
