@@ -10,6 +10,7 @@ dependencies:
   - mpi4py
   - scipy
   - h5py
+  - h5netcdf
   - matplotlib-base
   - typer
   - rich

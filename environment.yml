@@ -21,6 +21,7 @@ dependencies:
   - safetensors
   # Inference
   - arviz-stats
+  - h5netcdf
   - netcdf4
   - meshio
   - openpyxl

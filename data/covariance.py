@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-_FOLDS = 8
+_FOLDS, _ENOUGH = 8, 256
 
 
 class Scatter(NamedTuple):
@@ -32,7 +32,7 @@ def fit_scatter(rows: np.ndarray) -> Scatter:
     varying = int(np.sum(std > 0))
     rank = min(int(np.sum(fold_of > 0)) - 1, varying)
     along, outside = np.zeros(rank), np.zeros(len(mean))
-    for fold in np.unique(fold_of):
+    for fold in np.unique(fold_of)[: -(-_ENOUGH * _FOLDS // len(rows))]:
         centre = (others := standard[fold_of != fold]).mean(axis=0)
         directions = _principal(others - centre, rank)
         coordinates = (held := standard[fold_of == fold] - centre) @ directions.T

@@ -7,6 +7,7 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
+from dinokit.data.covariance import fit_scatter
 from dinokit.data.prior import GaussianPrior, entrywise, finite_numbers
 from dinokit.data.selected_inverse import covariance_diagonal
 from dinokit.data.support.errors import InputError
@@ -52,13 +53,15 @@ class IndependentPrior(GaussianPrior):
 class DensePrior(GaussianPrior):
     """N(mean, root root^T), for a `mean` (n,) and a `root` (n, k) of any rank.
 
-    >>> DensePrior.from_covariance([0, 0], [[4, 1], [1, 9]]).variance().round(12)
-    array([4., 9.])
+    With `std` (n,), each entry also varies alone by that standard deviation.
+
+        >>> DensePrior.from_covariance([0, 0], [[4, 1], [1, 9]]).variance().round(12)
+        array([4., 9.])
     """
 
-    stored: tuple[str, ...] = ("mean", "root")
+    stored: tuple[str, ...] = ("mean", "root", "std")
 
-    def __init__(self, mean: ArrayLike, root: ArrayLike) -> None:
+    def __init__(self, mean: ArrayLike, root: ArrayLike, std: ArrayLike | None = None) -> None:
         self.mean = finite_numbers(mean, "mean")
         # In the order of a stored copy, so that both round alike.
         self.root = np.asarray(finite_numbers(root, "root"), order="C")
@@ -67,6 +70,7 @@ class DensePrior(GaussianPrior):
                 f"A prior's mean has the shape (dM,) and its root (dM, k), not {self.mean.shape} "
                 f"and {self.root.shape}."
             )
+        self.std = None if std is None else entrywise(len(self.mean), std=std)[0]
 
     @staticmethod
     def from_covariance(mean: ArrayLike, covariance: ArrayLike) -> DensePrior:
@@ -86,32 +90,44 @@ class DensePrior(GaussianPrior):
 
     @staticmethod
     def from_samples(parameters: ArrayLike) -> DensePrior:
-        """Return the Gaussian with the mean and the covariance of the rows (samples, n)."""
-        rows = np.asarray(parameters, np.float64)
+        """Return the Gaussian with the mean and the covariance of the rows (samples, n).
+
+        Fewer than five rows for each entry cannot show a whole covariance. It is then shrunk by
+        cross-validation, and the variance that the rows leave unexplained goes to each entry alone.
+        """
+        rows = finite_numbers(parameters, "samples")
         if rows.ndim != 2 or len(rows) < 2:
             raise InputError(f"A prior needs two or more rows of samples, not {rows.shape}.")
-        mean = rows.mean(axis=0)
-        root = (rows - mean) / np.sqrt(len(rows) - 1)
-        return DensePrior(
-            mean, np.transpose(np.linalg.qr(root, mode="r") if len(rows) > len(mean) else root)
-        )
+        if len(rows) < 5 * rows.shape[1]:
+            mean, root, unexplained = fit_scatter(rows)
+            is_whole = root.shape[1] == len(mean)
+            return DensePrior(mean, root, None if is_whole else np.sqrt(unexplained))
+        root = (rows - (mean := rows.mean(axis=0))) / np.sqrt(len(rows) - 1)
+        return DensePrior(mean, np.transpose(np.linalg.qr(root, mode="r")))
 
     @property
     def size(self) -> int:
-        return self.root.shape[1]
+        return self.root.shape[1] + (0 if self.std is None else len(self.std))
 
     def apply_root(self, rows: np.ndarray) -> np.ndarray:
-        return rows @ self.root.T
+        if self.std is None:
+            return rows @ self.root.T
+        shared, alone = np.split(rows, [self.root.shape[1]], axis=-1)
+        return shared @ self.root.T + alone * self.std
 
     def apply_root_transposed(self, rows: np.ndarray) -> np.ndarray:
-        return rows @ self.root
+        shared = rows @ self.root
+        return shared if self.std is None else np.concatenate([shared, rows * self.std], axis=-1)
 
     def variance(self) -> np.ndarray:
-        return np.einsum("ij,ij->i", self.root, self.root)
+        return np.einsum("ij,ij->i", self.root, self.root) + (
+            0 if self.std is None else self.std**2
+        )
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         # BLAS rounds differently with the place of an array in memory, and so from rank to rank.
-        return self.mean + np.einsum("ij,j", self.root, rng.standard_normal(self.size))
+        m = self.mean + np.einsum("ij,j", self.root, rng.standard_normal(self.root.shape[1]))
+        return m if self.std is None else m + self.std * rng.standard_normal(len(m))
 
 
 class ExpansionPrior(DensePrior):

@@ -78,6 +78,13 @@ class JointPrior(Prior):
         masks = self._each(lambda prior, at: np.full(len(at), prior.logarithmic, dtype=bool))
         return mask if (mask := _placed(masks, self.entries)).any() else None
 
+    def smoothed(self) -> JointPrior:
+        return (
+            self
+            if self.is_smooth
+            else JointPrior([p.smoothed() for p in self.priors], self.entries)
+        )
+
     def _each(self, work: Callable[[Prior, np.ndarray], np.ndarray]) -> list[np.ndarray]:
         return [work(prior, at) for prior, at in zip(self.priors, self.entries, strict=True)]
 

@@ -1,7 +1,8 @@
 """The errors of observations, as a map that turns them into white noise."""
 
 import copy
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from dinokit.data.covariance import Scatter
+from dinokit.data.space import Space
 from dinokit.data.support.errors import InputError
 
 
@@ -53,11 +55,28 @@ class Noise:
         whole[self.observed] = np.sqrt(self._std**2 + np.square(self._factor).sum(axis=1))
         return whole
 
+    def without(self, missing: np.ndarray) -> Noise:
+        """Return the same noise for fewer observations: `missing` marks those to leave out."""
+        if missing.shape != self.observed.shape or (~missing & ~self.observed).any():
+            raise InputError(
+                f"The noise is given for {self.observed.sum()} of {len(self.observed)} "
+                f"observations, and there are {np.sum(~missing)} of {len(missing)}."
+            )
+        kept, fewer = ~missing[self.observed], self._copy()
+        fewer.observed, fewer._std, fewer._factor = ~missing, self._std[kept], self._factor[kept]
+        if self._correlation is not None:
+            fewer._correlation = self._correlation[np.ix_(kept, kept)]
+        return fewer
+
+    def _copy(self) -> Self:
+        other = copy.copy(self)
+        vars(other).pop("_root", None)
+        vars(other).pop("_shrinkage", None)
+        return other
+
     def plus(self, other: Scatter) -> Self:
         """Return the noise with another, independent error added, such as an operator's own."""
-        total = copy.copy(self)
-        vars(total).pop("_root", None)
-        vars(total).pop("_shrinkage", None)
+        total = self._copy()
         total.mean = self.mean + other.mean
         total._factor = np.hstack([self._factor, other.factor[self.observed]])
         total._std = np.sqrt(self._std**2 + other.unexplained[self.observed])
@@ -102,6 +121,43 @@ class Noise:
 
     def _shrink(self, block: np.ndarray) -> np.ndarray:
         return self._shrinkage(block) if self._factor.size else block
+
+
+def noise_for(given: Any, values: np.ndarray, space: Space | None = None) -> Noise:
+    """Return the noise of observed `values`, which are NaN where they are missing.
+
+    `given` is a `Noise`, or what that or `spelt_noise` takes.
+    """
+    if given is None:
+        raise InputError(
+            "The observations need a noise. Give its standard deviation, as in --noise 0.01, or a "
+            "column sigma in their file."
+        )
+    if isinstance(given, Noise):
+        return given.without(np.isnan(values))
+    return Noise(spelt_noise(given, values, space), len(values), missing=np.isnan(values))
+
+
+def spelt_noise(noise: Any, values: np.ndarray, space: Space | None) -> Any:
+    """Read a text such as "0.01", "0.01,0.02", "2%" or "pressure=100,flux=2%"."""
+    if isinstance(noise, str) and "=" in noise:
+        noise = dict(re.findall(r"(\w+)\s*=\s*([^=]*?)(?=[,;\s]+\w+\s*=|$)", noise))
+    if isinstance(noise, Mapping) and space is not None:
+        parts = space.split(values)
+        unobserved = {name: np.nan for name, own in parts.items() if np.isnan(own).all()}
+        given = {n: spelt_noise(own, parts[space[n].name], None) for n, own in noise.items()}
+        return space.join(unobserved | given)
+    if not isinstance(noise, str):
+        return noise
+    try:
+        if noise.rstrip().endswith("%"):
+            return float(noise.rstrip()[:-1]) / 100 * np.abs(values)
+        return [float(word) for word in re.split(r"[,;\s]+", noise.strip("[] "))]
+    except ValueError:
+        raise InputError(
+            f"The noise {noise} is neither a number nor a file. Give the standard deviation in "
+            "the observations' units, such as 0.01, or a share of each value, such as 2%."
+        ) from None
 
 
 def _numbers(given: ArrayLike) -> np.ndarray:

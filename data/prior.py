@@ -107,6 +107,10 @@ class Prior(ABC):
         ratios = np.sqrt(variance) / np.where(latent.deviations > 0, latent.deviations, 1.0)
         return _Stretched(mean, ratios, latent)
 
+    def smoothed(self) -> Prior:
+        """Return a prior with the same g whose `transform` has no jumps, for a search to follow."""
+        return self
+
     def broadcast(self, dimension: int) -> Prior:
         """Return the prior for so many entries. One that was given by single numbers fits any."""
         if dimension != self.dimension:

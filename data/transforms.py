@@ -164,6 +164,9 @@ class LevelSetPrior(TransformedPrior):
         first = self.values @ chances
         return first, (np.square(self.values[:, None] - first) * chances).sum(axis=0)
 
+    def smoothed(self) -> LevelSetPrior:
+        return self if self.is_smooth else LevelSetPrior(self.base, self.values, self.thresholds)
+
     def _steps(self, shape: Callable[[np.ndarray], np.ndarray], g: np.ndarray) -> np.ndarray:
         return shape((g[..., None] - self.thresholds) / self.width) @ np.diff(self.values)
 

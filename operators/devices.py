@@ -1,10 +1,17 @@
 """Choosing a device, and the precision of products on it."""
 
+import copy
 import os
+from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
 from dinokit.data import InputError
+
+_WORK_FOR_A_GPU = 2**26  # A CPU core does so many multiplications in the time of a pass's launches.
+_NUMBERS_AT_ONCE = 2**18
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -32,3 +39,38 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def device_for(operator: Any, rows: int) -> torch.device:
+    """Return the operator's own device if a pass of so many rows repays a GPU, and else the CPU."""
+    weights = sum(weight.numel() for weight in operator.parameters())
+    # A spatial network applies its weights at every point, and so has work for a GPU anyway.
+    is_spatial = getattr(operator.reduced.network, "is_spatial", False)
+    repays = is_spatial or rows * weights >= _WORK_FOR_A_GPU
+    return operator.input_mean.device if repays else torch.device("cpu")
+
+
+def exact_dtype(device: torch.device) -> torch.dtype:
+    """Return the cheapest type whose products keep 7 digits. With TF32 on, float32's keep 3."""
+    is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    return torch.float32 if is_exact and device.type == "cpu" else torch.float64
+
+
+def precise_copy(
+    operator: Any, device: torch.device, dtype: torch.dtype | None = None
+) -> nn.Module:
+    """Return a frozen copy of `operator.reduced`, in `dtype` or else in one that is exact."""
+    dtype = dtype or torch.promote_types(operator.input_mean.dtype, exact_dtype(device))
+    with torch.inference_mode(False):
+        network = copy.deepcopy(operator.reduced).to(device)
+        network = network.double() if dtype == torch.float64 else network.float()
+    return network.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def evaluated(network: Any, z: np.ndarray) -> np.ndarray:
+    """Return the reduced outputs of rows, in float64, from a few rows at a time."""
+    inputs = torch.tensor(z).to(network.input_scale)
+    with torch.autocast(inputs.device.type, enabled=False):
+        parts = [network(part) for part in inputs.split(max(1, _NUMBERS_AT_ONCE // z.shape[1]))]
+    return torch.cat(parts).double().numpy(force=True)

@@ -1,13 +1,14 @@
 """An operator's errors on the samples that it keeps, and was never trained on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from dinokit.data import Basis, Dataset, DatasetError
 from dinokit.data.basis import logarithms
 from dinokit.data.covariance import Scatter, fit_scatter
+from dinokit.operators.devices import device_for, evaluated, precise_copy
 from dinokit.operators.evaluation import require_same_spaces
 from dinokit.operators.operator import HeldOut, Operator
 from dinokit.operators.training.split import unseen, with_signatures
@@ -17,7 +18,7 @@ HOW_TO_MEASURE = (
     "Measure them on samples that it has not seen: `dinokit evaluate MODEL DATA --keep`, or "
     "`measure_errors(operator, data)`."
 )
-_MOST_ROWS, _ROWS_OF_ANY_SIZE, _MOST_NUMBERS, _ROWS_AT_ONCE = 1000, 100, 2**22, 128
+_MOST_ROWS, _ROWS_OF_ANY_SIZE, _MOST_NUMBERS, _FEWEST_NEAR = 1000, 100, 2**22, 20
 
 
 def measure_errors(operator: Operator, data: Dataset) -> None:
@@ -25,6 +26,15 @@ def measure_errors(operator: Operator, data: Dataset) -> None:
 
     Inference adds them to the noise, and `predict` gives error bars by them. `train` does this
     itself with the samples that it holds out, and `save_operator` stores them.
+
+        >>> from dinokit.data import import_dataset
+        >>> from dinokit.operators import train
+        >>> m = np.random.default_rng(0).standard_normal((60, 3))
+        >>> operator = train({"parameters": m, "outputs": np.sin(m)}, epochs=1, depth=1).operator
+        >>> new = import_dataset({"parameters": -m, "outputs": np.sin(-m)}, "new-data")
+        >>> measure_errors(operator, new)
+        >>> len(operator.held_out.inputs)
+        60
     """
     require_same_spaces(operator, data)
     new = unseen(data, operator.seen, operator.description.parameters)
@@ -50,9 +60,7 @@ def _first_samples(operator: Operator, *datasets: Dataset) -> HeldOut | None:
         room -= len(some := data.subset(slice(room)))
         for batch in some.batches() if len(some) else ():
             parts.append(hold_out(operator, batch.parameters[:], batch.outputs[:]))
-    if sum(len(part.inputs) for part in parts) < FEWEST:
-        return None
-    return HeldOut(*map(np.concatenate, zip(*parts, strict=True)))
+    return joined(*parts)
 
 
 def hold_out(operator: Operator, m: np.ndarray, q: np.ndarray) -> HeldOut:
@@ -69,24 +77,47 @@ def unseen_sizes(basis: Basis, scales: np.ndarray, m: np.ndarray, z: np.ndarray)
     return np.sqrt(np.square(rest / scales).mean(axis=1))
 
 
-@torch.no_grad()
+def joined(*parts: HeldOut | None) -> HeldOut | None:
+    """Return the rows of all, if they are enough to show an operator's errors."""
+    known = [part for part in parts if part is not None]
+    if sum(len(part.inputs) for part in known) < FEWEST:
+        return None
+    return HeldOut(*map(np.concatenate, zip(*known, strict=True)))
+
+
 def reduced_outputs(operator: Operator, z: np.ndarray) -> np.ndarray:
     """Return `operator.reduced` of rows, in float64."""
-    inputs = torch.tensor(z).to(operator.input_mean)
-    parts = [operator.reduced(part) for part in inputs.split(_ROWS_AT_ONCE)]
-    return torch.cat(parts).double().numpy(force=True)
+    return evaluated(precise_copy(operator, device_for(operator, len(z))), z)
 
 
-def errors_on(operator: Operator, held: HeldOut) -> np.ndarray:
-    """Return the true outputs minus the operator's, (samples, dQ)."""
-    return held.outputs - reduced_outputs(operator, held.inputs) @ operator.output_basis.decoder.T
+class Errors:
+    """The errors of an operator that has `held_out` samples."""
+
+    def __init__(self, operator: Operator) -> None:
+        held = operator.held_out
+        assert held is not None
+        basis, self.reduced = operator.output_basis, reduced_outputs(operator, held.inputs)
+        self.rows = held.outputs - (basis.decoder @ self.reduced.T).T
+        """The true outputs minus the operator's, (samples, dQ)."""
+        self._true = held.outputs + basis.mean
+        self._whole: Scatter | None = None
+
+    def scatter(
+        self, matrix: Any = None, is_near: Callable[[np.ndarray], np.ndarray] | None = None
+    ) -> Scatter:
+        """Return the distribution of the errors, or of `matrix` times them.
+
+        If `is_near` marks enough rows of the true outputs, these alone count.
+        """
+        near = None if is_near is None else is_near(self._true)
+        is_local = near is not None and _FEWEST_NEAR <= near.sum() < len(near)
+        rows = self.rows[near] if is_local else self.rows
+        if matrix is not None or is_local:
+            return fit_scatter(rows if matrix is None else (matrix @ rows.T).T)
+        self._whole = self._whole or fit_scatter(rows)
+        return self._whole
 
 
-def error_scatter(
-    operator: Operator, matrix: Any = None, held: HeldOut | None = None
-) -> Scatter | None:
-    """Return the distribution of the operator's errors, or of `matrix` times them, if known."""
-    if (held := held or operator.held_out) is None:
-        return None
-    errors = errors_on(operator, held)
-    return fit_scatter(errors if matrix is None else (matrix @ errors.T).T)
+def error_scatter(operator: Operator, matrix: Any = None) -> Scatter | None:
+    """Return `Errors.scatter`, if the operator knows its errors."""
+    return None if operator.held_out is None else Errors(operator).scatter(matrix)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from dinokit.data import Prior
 from dinokit.data.basis import logarithms
 from dinokit.operators.operator import Operator
 
@@ -18,9 +17,9 @@ class Novelty:
     size of the network's input, which a standardized recipe made 1 on its training samples.
     """
 
-    def __init__(self, operator: Operator, *, prior: Prior | None = None) -> None:
+    def __init__(self, operator: Operator) -> None:
         self._basis = operator.input_basis
-        self._prior = prior or operator.description.prior
+        self._prior = operator.description.prior
         self._scale = operator.reduced.input_scale.cpu().double().numpy()
 
     @property

@@ -1,12 +1,19 @@
-"""What inference needs from a true model. It is handed one, and never imports a solver."""
+"""An operator, a true model or both, with their prior. No solver is ever imported here."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from dinokit.data import Description, GaussianPrior, InputError
+from dinokit.data import InputError, Space
+from dinokit.data.known import given_parts
 from dinokit.data.model import Model, SolveError, describe
+from dinokit.data.prior import Prior
 from dinokit.operators.operator import Operator
+
+if TYPE_CHECKING:
+    from dinokit.operators.inference.coordinates import WhiteModel
 
 
 def try_to_solve(model: Model, m: np.ndarray) -> Any | None:
@@ -18,38 +25,54 @@ def try_to_solve(model: Model, m: np.ndarray) -> Any | None:
     return at_m if np.isfinite(at_m.value).all() else None
 
 
-def gaussian_prior(about: Description) -> GaussianPrior | None:
-    """Return a description's prior, if it is Gaussian."""
-    return about.prior.latent if about.prior is not None and about.prior.is_gaussian else None
+def require_outputs(value: np.ndarray, size: int | None) -> np.ndarray:
+    """Return the outputs of a true model, if there are as many as expected."""
+    if size is not None and np.shape(value) != (size,):
+        raise InputError(
+            f"The true model has {np.size(value)} outputs, and {size} were expected. The "
+            "observations, the operator and the problem must have the same sensors."
+        )
+    return value
 
 
 class Models:
-    """An operator, a true model or both, checked against each other, with their Gaussian prior.
+    """An `operator`, a `truth` or both, checked against each other, with their `prior`.
 
-    A prior that is given comes first, then the true model's, then the operator's.
+    A prior that is given comes first, then the true model's, then the operator's. `known` gives
+    some parts of the parameter by name, and `prior` is then conditional on them.
     """
 
     def __init__(
-        self, model: Operator | Model, correct: Model | None, prior: GaussianPrior | None
+        self,
+        model: Operator | Model,
+        correct: Model | None = None,
+        prior: Prior | None = None,
+        known: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         self.operator = model if isinstance(model, Operator) else None
         self.truth = correct if isinstance(model, Operator) else model
-        self.description = describe(model)
-        self.prior = prior
+        self.description, self.known = describe(model), dict(known or {})
+        if not isinstance(prior, Prior | None):
+            raise InputError(
+                f"`prior` is a {type(prior).__name__}. Give one of dinokit's, such as DensePrior."
+            )
         if correct is not None:
             if self.operator is None or isinstance(correct, Operator):
                 raise InputError("Give the operator first, and the true model as `correct`.")
             about = describe(correct)
-            _require_same_points(self.description, about)
-            self.prior = self.prior or gaussian_prior(about)
-        self.has_operators_prior = self.prior is None
-        self.prior = self.prior or gaussian_prior(self.description)
-        size = self.parameter_size
-        if self.prior is not None and size not in (None, len(self.prior.mean)):
-            raise InputError(
-                f"The prior has {len(self.prior.mean)} entries, and the model takes {size}. "
-                "Use a prior on the model's mesh."
-            )
+            if cause := self.description.difference(about):
+                raise InputError(
+                    f"The problem has {cause}. Build it with the settings that `dinokit info` "
+                    "shows for the model."
+                )
+            prior = prior or about.prior
+        self.prior = prior or self.description.prior
+        if self.prior is not None:
+            self.prior = self.prior.broadcast(self.parameter_size or self.prior.dimension)
+        if self.known:
+            whole = self.require_prior()
+            space = self.description.sized(whole.dimension, 1).parameters
+            self.prior = given_parts(whole, space, self.known)
 
     @property
     def label(self) -> str:
@@ -63,40 +86,52 @@ class Models:
         """dM, where it is known."""
         if self.operator is not None:
             return len(self.operator.input_mean)
-        nodes = self.description.parameter_coordinates
-        return None if nodes is None else len(nodes)
+        return self.description.parameters.size if self.description.parameters else None
 
     @property
     def output_size(self) -> int | None:
         """dQ, where it is known without a solve."""
         if self.operator is not None:
             return len(self.operator.output_mean)
-        points = self.description.output_coordinates
-        return None if points is None else len(points)
+        return self.description.outputs.size if self.description.outputs else None
 
-    def require_prior(self) -> GaussianPrior:
+    def outputs(self) -> Space:
+        """Return the outputs' space. A true model that does not describe it is solved once."""
+        if self.description.outputs is not None:
+            return self.description.outputs
+        assert self.truth is not None
+        size = len(self.truth.linearize(self.require_prior().centre).value)
+        return self.description.sized(1, size).outputs
+
+    @property
+    def open_controls(self) -> list[str]:
+        """The controls whose values were not given. They vary over their whole range."""
+        parts = self.description.parameters or ()
+        return [part.name for part in parts if part.control and part.name not in self.known]
+
+    def doubts(self) -> list[str]:
+        """Return a warning if a control was left open, where its value is usually known."""
+        return [
+            f"The control {name} has no value, so it is taken as random within its range. Give "
+            f"--known {name}=VALUES, or in Python `known={{{name!r}: values}}`."
+            for name in self.open_controls
+        ]
+
+    def require_prior(self) -> Prior:
         """Return the prior, or raise."""
         if self.prior is None:
             raise InputError(
-                "This model holds no Gaussian prior, as when its data was imported. Fit one to "
-                "samples with --prior DATA, or in Python pass `prior=DensePrior(mean, root)`."
+                "This model holds no prior, as when its data was imported. Fit one to samples "
+                "with --prior DATA, or in Python pass one, as in `prior=DensePrior(mean, root)`."
             )
         return self.prior
 
+    def in_white(self, *, true: bool = False) -> WhiteModel:
+        """Return the operator, or else the true model, as a function of standard normal numbers."""
+        from dinokit.operators.inference.surrogate import Surrogate
+        from dinokit.operators.inference.truth import Truth
 
-def require_outputs(value: np.ndarray, size: int) -> np.ndarray:
-    """Return the outputs of a true model, if there are as many as expected."""
-    if np.shape(value) != (size,):
-        raise InputError(
-            f"The true model has {np.size(value)} outputs, and {size} were expected. The "
-            "observations, the operator and the problem must have the same sensors."
-        )
-    return value
-
-
-def _require_same_points(ours: Description, theirs: Description) -> None:
-    if cause := ours.difference(theirs):
-        raise InputError(
-            f"Compared with the operator, the problem has {cause}. Build it with the settings that "
-            "`dinokit info` shows for the model."
-        )
+        if self.operator is not None and not true:
+            return Surrogate(self.operator, self.require_prior())
+        assert self.truth is not None
+        return Truth(self.truth, self.require_prior(), self.output_size)

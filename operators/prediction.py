@@ -1,4 +1,4 @@
-"""Outputs and Jacobians of many parameters, with a flag on those far from the training data."""
+"""Outputs and Jacobians of many parameters, with error bars and a flag on the far ones."""
 
 import logging
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ import torch
 
 from dinokit.data import InputError
 from dinokit.data.model import Model
+from dinokit.operators.error_bars import ErrorBars
+from dinokit.operators.held_out import HOW_TO_MEASURE
 from dinokit.operators.novelty import FAR, Novelty
 from dinokit.operators.operator import Operator
 from dinokit.operators.pairing import Models
@@ -19,7 +21,14 @@ _NUMBERS_AT_ONCE, _ROWS_AT_ONCE, _SOLVES_AT_ONCE = 2**24, 1024, 8
 
 
 class Prediction(NamedTuple):
-    """One row for each parameter."""
+    """One row for each parameter.
+
+    >>> from dinokit.operators import train
+    >>> m = np.random.default_rng(0).standard_normal((60, 3))
+    >>> operator = train({"parameters": m, "outputs": np.sin(m)}, epochs=1, depth=1).operator
+    >>> predict(operator, [m[0], 100 * m[0]]).flagged
+    array([False,  True])
+    """
 
     outputs: np.ndarray
     jacobians: np.ndarray | None
@@ -27,10 +36,23 @@ class Prediction(NamedTuple):
     """From the training distribution, in standard deviations. NaN where it is not known."""
     flagged: np.ndarray
     """Whether the distance is above 6, so that the outputs may be wrong."""
+    error_bars: np.ndarray | None = None
+    """The true output lies within so much of each one 95 times in 100. None for a true model, and
+    for an operator that does not know its errors."""
 
 
 def predict(model: Operator | Model, parameters: Any, *, jacobians: bool = False) -> Prediction:
-    """Evaluate an operator or a true model at rows (samples, dM), or at one row (dM,)."""
+    """Evaluate an operator or a true model at rows (samples, dM), or at one row (dM,).
+
+    With `jacobians`, the result also has dq/dm of each row.
+
+        >>> from dinokit.operators import train
+        >>> m = np.random.default_rng(0).standard_normal((60, 3))
+        >>> operator = train({"parameters": m, "outputs": np.sin(m)}, epochs=1, depth=1).operator
+        >>> found = predict(operator, m[:5], jacobians=True)
+        >>> found.outputs.shape, found.error_bars.shape, found.jacobians.shape
+        ((5, 3), (5, 3), (5, 3, 3))
+    """
     if isinstance(parameters, torch.Tensor):
         parameters = parameters.detach().cpu().double().numpy()
     rows = parameters if np.ndim(parameters) > 1 else np.atleast_2d(parameters)
@@ -45,7 +67,9 @@ def predict_in_batches(
     """Do the work of `predict` a few rows at a time, for rows that may not fit in memory."""
     if len(shape := np.shape(parameters)) != 2 or 0 in shape:
         raise InputError(f"The parameters have the shape {shape}. Give (samples, dM), not empty.")
-    models = Models(model, None, None)
+    models = Models(model)
+    operator = models.operator
+    bars = None if operator is None or operator.held_out is None else ErrorBars(operator)
     novelty = None if models.operator is None else Novelty(models.operator)
     function = model if isinstance(model, Operator | TorchModel) else TorchModel(model)
     size = shape[1] * (models.output_size or 1) if jacobians else shape[1]
@@ -61,7 +85,14 @@ def predict_in_batches(
         distances = np.full(len(m), np.nan) if novelty is None else novelty.distances(m)
         far += (start + np.flatnonzero(flagged := distances > FAR)).tolist()
         derivatives = None if rows is None else rows.numpy(force=True)
-        yield Prediction(q.numpy(force=True), derivatives, distances, flagged)
+        outputs = q.numpy(force=True)
+        widths = bars and bars(m, outputs).astype(outputs.dtype)
+        yield Prediction(outputs, derivatives, distances, flagged, widths)
+    if operator is not None and bars is None:
+        _log.warning(
+            "Warning: This operator gives no error bars, for it does not know its errors. %s",
+            HOW_TO_MEASURE,
+        )
     if far:
         _log.warning(
             "Warning: %d of %d parameters are far outside the training distribution (rows %s%s, "

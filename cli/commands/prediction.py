@@ -31,20 +31,19 @@ def predict(
     network: options.Network = None,
     set_: options.Set = None,
 ) -> None:
-    """Compute outputs, and flag parameters that are far from the training data."""
+    """Compute outputs with error bars, and flag parameters that are far from the training data."""
     from dinokit.cli.output.prediction_files import FILE_SUFFIXES, PREDICTIONS, write_predictions
     from dinokit.data.readers.parameters import open_parameter_rows
     from dinokit.data.support.files import require_own_folder
-    from dinokit.operators.pairing import Models
 
     if out.suffix.lower() in FILE_SUFFIXES:
         _require_new(out, overwrite, parameters)
     else:
         require_own_folder(out, PREDICTIONS, "prediction")
     settings = options.read_settings(None, set_)
-    function = models.load_models(model, None, settings, (), device=device, network=network)[0]
-    about = Models(function, None, None)
-    space = about.description.parameters or about.parameter_size
+    about = models.load_models(model, None, settings, (), device=device, network=network)
+    function = about.operator or about.truth
+    space = about.description.parameters
     with (
         open_parameter_rows(parameters, space, array=array) as rows,
         progress_display() as progress,

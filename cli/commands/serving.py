@@ -38,4 +38,4 @@ def serve(
     loaded = models.load_models(
         model, None, rest, kind.model_fields, device=device, network=network
     )
-    serving.serve(loaded[0], ready=announce, **own)
+    serving.serve(loaded.operator or loaded.truth, ready=announce, **own)

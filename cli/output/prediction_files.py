@@ -19,6 +19,7 @@ from dinokit.operators.prediction import Prediction, predict_in_batches
 
 PREDICTIONS = "predictions.h5"
 FILE_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".csv")
+_TABLES = "outputs", "error_bars"
 _FIELD_FILES = "parameters", "outputs"
 
 
@@ -53,9 +54,10 @@ def write_predictions(
             if is_folder:
                 _remove_earlier(out)
                 if not is_field:
-                    _convert(file, out / "outputs.csv")
+                    for table in set(_TABLES) & set(file):
+                        _convert(file, out / f"{table}.csv", table)
                 if is_field if fields is None else fields:
-                    _write_fields(out, rows, file["outputs"], about, progress)
+                    _write_fields(out, rows, file, about, progress)
         with publishing(out / PREDICTIONS if is_folder else out) as partial:
             shutil.move(whole, partial)
 
@@ -87,7 +89,7 @@ def _require_room(path: Path, size: int) -> None:
         )
 
 
-def _convert(file: h5py.File, path: Path) -> None:
+def _convert(file: h5py.File, path: Path, table: str = "outputs") -> None:
     with publishing(path) as partial, partial.open("wb") as target:
         if path.suffix.lower() == ".npz":
             arrays: dict[str, Any] = {name: _mapped(array) for name, array in file.items()}
@@ -95,7 +97,7 @@ def _convert(file: h5py.File, path: Path) -> None:
         elif path.suffix.lower() == ".npy":
             np.save(target, _mapped(file["outputs"]))
         else:
-            outputs = _mapped(file["outputs"])
+            outputs = _mapped(file[table])
             header = ",".join(f"q{number}" for number in range(outputs.shape[1]))
             digits = "%.9g" if outputs.dtype == np.float32 else "%.17g"
             np.savetxt(target, outputs, digits, ",", header=header, comments="")
@@ -106,7 +108,8 @@ def _mapped(array: h5py.Dataset) -> np.ndarray:
 
 
 def _remove_earlier(out: Path) -> None:
-    discard(out / "outputs.csv")
+    for table in _TABLES:
+        discard(out / f"{table}.csv")
     for name in _FIELD_FILES:
         patterns = f"{name}.pvd", f"{name}-*.pvd", f"fields/{name}-*.*", f"fields/{name}-*/*.vtu"
         for path in [path for pattern in patterns for path in out.glob(pattern)]:
@@ -118,19 +121,25 @@ def _placed(space: Space | None) -> list[Part]:
 
 
 def _write_fields(
-    out: Path, parameters: Any, outputs: Any, about: Description, progress: Progress
+    out: Path, parameters: Any, results: h5py.File, about: Description, progress: Progress
 ) -> None:
     """Write each part as a series over the samples or, if it has times, as a series for each."""
     from dinokit.data.store.paraview import PartWriter, part_path, write_series
 
-    sides = (parameters, about.parameters), (outputs, about.outputs)
-    for name, (rows, space) in zip(_FIELD_FILES, sides, strict=True):
+    outputs = {"": results["outputs"]}
+    outputs |= {"_error_bar": results["error_bars"]} if "error_bars" in results else {}
+    sides = ({"": parameters}, about.parameters), (outputs, about.outputs)
+    for name, (arrays, space) in zip(_FIELD_FILES, sides, strict=True):
         for part in _placed(space):
             assert space is not None
             writer, series = PartWriter(part), part_path(out / f"{name}.pvd", space, part)
-            files = [out / "fields" / f"{series.stem}-{row:06}.vtu" for row in range(len(rows))]
+            files = [
+                out / "fields" / f"{series.stem}-{row:06}.vtu" for row in range(len(parameters))
+            ]
             for row, file in enumerate(files):
-                writer.write(file, {part.name: rows[row][part.entries]})
+                writer.write(
+                    file, {part.name + end: a[row][part.entries] for end, a in arrays.items()}
+                )
                 progress(f"Writing {series.stem}", row + 1, len(files))
             if part.times is None:
                 write_series(series, files)

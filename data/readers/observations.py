@@ -1,7 +1,6 @@
 """Observations and their noise, from a user's table or array file."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from dinokit.data.description import Description
-from dinokit.data.noise import Noise
+from dinokit.data.noise import Noise, spelt_noise
 from dinokit.data.readers import units
 from dinokit.data.readers.arrays import is_table
 from dinokit.data.readers.observed_arrays import array_tables, covariance_in, flat_table
@@ -87,7 +86,7 @@ def read_observations(
     _require_one_unit(named, space, path)
     source = _noise_file(noise)
     if noise is not None and source is None:
-        given = _spelt_noise(noise, values, space)
+        given = spelt_noise(noise, values, space)
     elif (given := covariance_in(source or path, space, alone=not _is_same(source, path))) is None:
         if source is not None and not source.samefile(path):
             layouts = _layouts(source, space, names, column=None, is_noise=True)
@@ -156,28 +155,6 @@ def _noise_file(noise: Any) -> Path | None:
     return Path(noise) if is_named else None
 
 
-def _spelt_noise(noise: Any, values: np.ndarray, space: Space | None) -> Any:
-    """Read a text such as "0.01", "0.01,0.02", "2%" or "pressure=100,flux=2%"."""
-    if isinstance(noise, str) and "=" in noise:
-        noise = dict(re.findall(r"(\w+)\s*=\s*([^=]*?)(?=[,;\s]+\w+\s*=|$)", noise))
-    if isinstance(noise, Mapping) and space is not None:
-        parts = space.split(values)
-        unobserved = {name: np.nan for name, own in parts.items() if np.isnan(own).all()}
-        given = {n: _spelt_noise(own, parts[space[n].name], None) for n, own in noise.items()}
-        return space.join(unobserved | given)
-    if not isinstance(noise, str):
-        return noise
-    try:
-        if noise.rstrip().endswith("%"):
-            return float(noise.rstrip()[:-1]) / 100 * np.abs(values)
-        return [float(word) for word in re.split(r"[,;\s]+", noise.strip("[] "))]
-    except ValueError:
-        raise InputError(
-            f"The noise {noise} is neither a number nor a file. Give the standard deviation in "
-            "the observations' units, such as 0.01, or a share of each value, such as 2%."
-        ) from None
-
-
 def _converted(
     sigma: np.ndarray, ours: np.ndarray, values: np.ndarray, theirs: np.ndarray, path: Path
 ) -> np.ndarray:
@@ -199,21 +176,3 @@ def _converted(
 
 
 _PERCENT = ("%", "pct", "percent")
-
-
-def checked_observations(values: ArrayLike, size: int | None) -> np.ndarray:
-    """Return a caller's `size` finite observations as a vector."""
-    try:
-        array = np.ma.filled(np.ma.asarray(values).astype(np.float64), np.nan)
-    except TypeError, ValueError:
-        raise InputError(f"The observations must be numbers, not {values!r:.60}.") from None
-    if array.squeeze().ndim > 1 or array.size != (size or array.size or 1):
-        raise InputError(
-            f"There are {' x '.join(map(str, array.shape)) or 1} observations, and the model has "
-            f"{size} outputs. Give one row or column, in the model's order."
-        )
-    if not (finite := np.isfinite(vector := array.ravel())).all():
-        raise InputError(
-            f"Observation {np.argmin(finite) + 1} of {len(vector)} is NaN or infinite."
-        )
-    return vector

@@ -22,32 +22,40 @@ def plain(values: np.ndarray, levels: np.ndarray) -> Estimates:
 
 
 def controlled(
-    true: np.ndarray, paired: np.ndarray, many: np.ndarray, levels: np.ndarray
+    true: np.ndarray, paired: np.ndarray, many: np.ndarray, total: int, levels: np.ndarray
 ) -> Estimates:
     """Return the statistics of `true`, given an approximation at the same draws and at many others.
 
     The approximation is first fitted to the truth by a line, so that a useless one does no harm.
-    Each estimate is then that of `many`, plus that of `true`, minus that of `paired`.
+    The distribution is then that of `many`, plus that of `true`, minus that of `paired`.
+
+    A row of `true` is NaN where its solve failed, and one of `paired` where that was foreseen.
+    `many` are those of `total` draws for which it was not. The result is conditional on success,
+    however wrong the foresight is.
     """
-    centre, mean = paired.mean(axis=0), true.mean(axis=0)
-    spread = np.square(paired - centre).sum(axis=0)
-    slope = ((paired - centre) * (true - mean)).sum(axis=0) / np.where(spread > 0, spread, 1.0)
-    paired, many = mean + slope * (paired - centre), mean + slope * (many - centre)
-    unexplained, explained = (true - paired).var(axis=0, ddof=2), many.var(axis=0, ddof=1)
-    error = np.sqrt(unexplained / len(true) + explained / len(many))
-    quantiles = _quantiles([many, true, paired], [1, 1, -1], levels)
-    return Estimates(many.mean(axis=0), explained + unexplained, quantiles, error)
+    solved, foreseen, count = np.isfinite(true[:, 0]), np.isfinite(paired[:, 0]), len(true)
+    x, y = paired[solved & foreseen], true[solved & foreseen]
+    centre, level = x.mean(axis=0), y.mean(axis=0)
+    spread = np.square(x - centre).sum(axis=0)
+    slope = ((x - centre) * (y - level)).sum(axis=0) / np.where(spread > 0, spread, 1.0)
+    true, paired, many = true - level, slope * (paired - centre), slope * (many - centre)
+    groups, weights = [many, true[solved], paired[foreseen]], np.array([count / total, 1, -1])
+    weights /= weights @ [len(group) for group in groups]
+    mean = weights @ [group.sum(axis=0) for group in groups]
+    variance = weights @ [np.square(group - mean).sum(axis=0) for group in groups]
+    misses = (np.nan_to_num(true - mean) - np.nan_to_num(paired - mean)).var(axis=0, ddof=2)
+    error = np.sqrt(misses * count * weights[1] ** 2 + many.var(axis=0, ddof=1) / len(many))
+    quantiles = _quantiles(groups, weights, levels)
+    return Estimates(level + mean, np.maximum(variance, misses), level + quantiles, error)
 
 
-def _quantiles(groups: list[np.ndarray], signs: list[int], levels: np.ndarray) -> np.ndarray:
-    """Invert a signed sum F of empirical distribution functions.
+def _quantiles(groups: list[np.ndarray], shares: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Invert a distribution function F in which each row has its group's share, which has a sign.
 
     F need not rise everywhere. The length of {F < level} inverts its rising rearrangement.
     """
     values = np.ascontiguousarray(np.vstack(groups).T)
-    weights = np.concatenate(
-        [np.full(len(g), s / len(g)) for g, s in zip(groups, signs, strict=True)]
-    )
+    weights = np.repeat(shares, [len(group) for group in groups])
     order = np.argsort(values, axis=1)
     values, below = np.take_along_axis(values, order, axis=1), weights[order].cumsum(axis=1)[:, :-1]
     gaps = np.diff(values, axis=1)

@@ -1,43 +1,57 @@
 """Coordinates in which the prior is standard normal: of the whole space, or of a subspace."""
 
+from typing import Protocol
+
 import numpy as np
 
-from dinokit.data.gaussian import GaussianPrior
+from dinokit.data.prior import Prior
 
 
 class Coordinates:
-    """The white noise x of m = mean + S x. All methods take vectors or rows."""
+    """The white noise x of m = transform(g), g = mean + S x. Methods take a vector or rows."""
 
-    def __init__(self, prior: GaussianPrior) -> None:
+    def __init__(self, prior: Prior) -> None:
         self.prior, self.size = prior, prior.size
 
     def parameters(self, x: np.ndarray) -> np.ndarray:
         """Return m."""
-        return self.prior.mean + self.departures(x)
+        return self.prior.transform(self.latent(x))
+
+    def latent(self, x: np.ndarray) -> np.ndarray:
+        """Return g."""
+        return self.prior.latent.mean + self.departures(x)
 
     def departures(self, x: np.ndarray) -> np.ndarray:
-        """Return m minus the prior's mean."""
-        return self.prior.apply_root(x)
+        """Return g minus its mean."""
+        return self.prior.latent.apply_root(x)
 
-    def pull_back(self, gradients: np.ndarray) -> np.ndarray:
-        """Turn gradients with respect to m into gradients with respect to x."""
-        return self.prior.apply_root_transposed(gradients)
+    def slope(self, x: np.ndarray) -> np.ndarray | float:
+        """Return the derivative of each entry of m by that of g."""
+        return 1.0 if self.prior.is_gaussian else self.prior.slope(self.latent(x))
+
+    def pull_back(self, x: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """Turn gradients with respect to m, at x, into gradients with respect to x."""
+        return self.pull_back_latent(gradients * self.slope(x))
+
+    def pull_back_latent(self, gradients: np.ndarray) -> np.ndarray:
+        """Turn gradients with respect to g into gradients with respect to x."""
+        return self.prior.latent.apply_root_transposed(gradients)
 
     def components(self, white: np.ndarray) -> np.ndarray:
         """Return the x of a whole white noise."""
         return white
 
+    def replace(self, white: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """Return the white noise whose components are x here, and those of `white` elsewhere."""
+        return x
+
+    def whole(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return a whole white noise, with whatever x leaves open drawn from the prior."""
+        return x
+
     def complete(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return m, with whatever x leaves open drawn from the prior."""
-        return self.parameters(x)
-
-    def second_moment(self, x: np.ndarray) -> np.ndarray:
-        """Return a sum over rows, from whose average `variance` follows."""
-        return np.square(self.departures(x)).sum(axis=0)
-
-    def variance(self, mean: np.ndarray, second_moment: np.ndarray) -> np.ndarray:
-        """Return the pointwise variance of m, from the averages of x and of `second_moment`."""
-        return (second_moment - np.square(self.departures(mean))).clip(min=0)
+        """Return the m of `whole`."""
+        return self.prior.from_white(self.whole(x, rng))
 
 
 class Subspace(Coordinates):
@@ -46,31 +60,35 @@ class Subspace(Coordinates):
     Data that depends on these alone leaves the other components as they are under the prior.
     """
 
-    def __init__(self, prior: GaussianPrior, basis: np.ndarray) -> None:
+    def __init__(self, prior: Prior, basis: np.ndarray) -> None:
         self.prior, self.size, self.basis = prior, len(basis), np.ascontiguousarray(basis)
-        self._fields = np.ascontiguousarray(prior.apply_root(basis))
+        self.fields = np.ascontiguousarray(prior.latent.apply_root(basis))
 
     def departures(self, x: np.ndarray) -> np.ndarray:
-        return x @ self._fields
+        return x @ self.fields
 
-    def pull_back(self, gradients: np.ndarray) -> np.ndarray:
-        return gradients @ self._fields.T
+    def pull_back_latent(self, gradients: np.ndarray) -> np.ndarray:
+        return gradients @ self.fields.T
 
     def components(self, white: np.ndarray) -> np.ndarray:
         return white @ self.basis.T
 
     def replace(self, white: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """Return the white noise whose components are x here, and those of `white` elsewhere."""
         return white + (x - self.components(white)) @ self.basis
 
-    def complete(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        white = rng.standard_normal((*x.shape[:-1], self.prior.size))
-        return self.prior.mean + self.prior.apply_root(self.replace(white, x))
+    def whole(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.replace(rng.standard_normal((*x.shape[:-1], self.prior.size)), x)
 
-    def second_moment(self, x: np.ndarray) -> np.ndarray:
-        return x.T @ x
 
-    def variance(self, mean: np.ndarray, second_moment: np.ndarray) -> np.ndarray:
-        change = second_moment - np.outer(mean, mean) - np.eye(self.size)
-        added = np.einsum("ij,ij->j", change @ self._fields, self._fields)
-        return (self.prior.variance() + added).clip(min=0)
+class WhiteModel(Protocol):
+    """An operator or a true model, as a function of coordinates x that are N(0, I) a priori."""
+
+    @property
+    def space(self) -> Coordinates:
+        """The meaning of x."""
+
+    def outputs(self, x: np.ndarray) -> np.ndarray:
+        """Return q (k, dQ) for rows (k, size). A row is NaN where there is no solution."""
+
+    def jacobian(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return q and dq/dx (dQ, size) at one point, or None where there is no solution."""

@@ -1,7 +1,7 @@
 """The MAP point: the minimum of the cost (|r(x)|^2 + |x|^2) / 2."""
 
-import logging
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,33 +10,58 @@ from dinokit.data import DinokitError
 from dinokit.operators.inference.curvature import solve_hessian
 from dinokit.operators.inference.misfit import Local, Misfit
 
-_log = logging.getLogger(__name__)
 _SHORTEST_STEP = 1e-10
 _CLOSE_ENOUGH = 0.1  # In posterior standard deviations: worth a warning, and not an error.
 
 
 class Minimum(NamedTuple):
-    """The MAP point, with the residual and its derivative there."""
+    """Where a search ended, with the cost, the outputs and the residual's derivative there."""
 
     x: np.ndarray
+    cost: float
     residual: np.ndarray
+    outputs: np.ndarray
     sensitivity: Any
     steps: int
+    doubt: str | None = None
+    """Why the search stopped near its tolerance, and not within it."""
 
 
 class ConvergenceError(DinokitError):
-    """The MAP point was not found."""
+    """The MAP point, which is the most probable parameter, was not found.
+
+    >>> from dinokit.operators import infer
+    >>> from dinokit.pde import load_problem
+    >>> problem = load_problem("wells", cells=4)
+    >>> infer(problem, np.full(50, 0.3), 1e-3, map_steps=1)
+    Traceback (most recent call last):
+    dinokit.operators.inference.gauss_newton.ConvergenceError: Gauss-Newton stopped at step 1...
+    """
+
+    def __init__(self, message: str, at: Minimum | None = None) -> None:
+        super().__init__(message)
+        self.at, self.cost = at, math.inf if at is None else at.cost
 
 
-def gauss_newton(misfit: Misfit, x: np.ndarray, *, tolerance: float, max_steps: int) -> Minimum:
-    """Iterate from x until the step is shorter than `tolerance` posterior standard deviations."""
+def gauss_newton(
+    misfit: Misfit,
+    x: np.ndarray,
+    *,
+    tolerance: float,
+    max_steps: int,
+    is_known: Callable[[np.ndarray, float], bool],
+) -> Minimum:
+    """Iterate from x until the step is shorter than `tolerance` posterior standard deviations.
+
+    It stops sooner at a point and cost that `is_known` to lie at a minimum found before.
+    """
     if (here := misfit.at(x)) is None:
         raise ConvergenceError(
-            "The model has no finite solution at the prior's mean, where the search starts. "
-            "Check it with `dinokit check`."
+            "The model has no finite solution at the prior's centre, or where else the search "
+            "started. Check it with `dinokit check`."
         )
-    steps = 0
-    while True:
+    steps, a, doubt = 0, None, None
+    while not is_known(x, cost := _cost(x, here)):
         a = here.sensitivity()
         gradient = x + a.T @ here.residual
         step = -solve_hessian(a, gradient)
@@ -45,10 +70,13 @@ def gauss_newton(misfit: Misfit, x: np.ndarray, *, tolerance: float, max_steps: 
             break
         found = _search(misfit, x, here, step, -(length**2)) if steps < max_steps else None
         if found is None:
-            _give_up(steps, length, tolerance, stalled=steps < max_steps)
+            doubt = _explanation(steps, length, tolerance, stalled=steps < max_steps)
+            if not length < _CLOSE_ENOUGH:
+                at = Minimum(x, cost, here.residual, here.outputs(), a, steps, doubt)
+                raise ConvergenceError(doubt, at)
             break
         (x, here), steps = found, steps + 1
-    return Minimum(x, here.residual, a, steps)
+    return Minimum(x, cost, here.residual, here.outputs(), a, steps, doubt)
 
 
 def _search(
@@ -70,16 +98,13 @@ def _cost(x: np.ndarray, local: Local) -> float:
     return float(local.residual @ local.residual + x @ x) / 2
 
 
-def _give_up(steps: int, length: float, tolerance: float, *, stalled: bool) -> None:
+def _explanation(steps: int, length: float, tolerance: float, *, stalled: bool) -> str:
     remedy = (
         "The cost no longer falls: the model may not be smooth, or its derivatives may be wrong."
         if stalled
         else "Check the observations' units and the noise, or raise `map_steps`."
     )
-    message = (
+    return (
         f"Gauss-Newton stopped at step {steps}, about {length:.1e} posterior standard deviations "
         f"from the MAP point (tolerance {tolerance:.1e}). {remedy}"
     )
-    if not length < _CLOSE_ENOUGH:
-        raise ConvergenceError(message)
-    _log.warning("Warning: %s", message)

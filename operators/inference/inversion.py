@@ -1,198 +1,254 @@
-"""Bayesian inversion: observations = q(m) + noise, with Gaussian noise and a Gaussian prior."""
+"""Bayesian inversion: observations = q(m) + noise, for any prior and Gaussian noise."""
 
+import itertools
 import logging
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy
 import torch
 from numpy.typing import ArrayLike
 
-from dinokit.data.gaussian import GaussianPrior
-from dinokit.data.model import Model
-from dinokit.data.noise import Noise
-from dinokit.data.readers.observations import checked_observations
+from dinokit.data import Model, Prior
+from dinokit.data.covariance import Scatter
+from dinokit.data.support.limits import require_memory
 from dinokit.data.support.progress import Progress, no_progress
-from dinokit.operators.inference.coordinates import Coordinates
-from dinokit.operators.inference.curvature import spectrum
-from dinokit.operators.inference.gauss_newton import ConvergenceError, Minimum, gauss_newton
-from dinokit.operators.inference.laplace import Laplace
+from dinokit.operators.held_out import HOW_TO_MEASURE, Errors
+from dinokit.operators.inference.doubts import doubts_about
+from dinokit.operators.inference.gauss_newton import ConvergenceError
+from dinokit.operators.inference.laplace import Laplace, laplace_error, mixture
+from dinokit.operators.inference.likelihood import Likelihood, likelihood_of
 from dinokit.operators.inference.mcmc.run import run_mcmc
 from dinokit.operators.inference.misfit import Misfit, SurrogateMisfit, TrueMisfit
+from dinokit.operators.inference.modes import Effort, Mode, Search, spread_starts, weights_of
 from dinokit.operators.inference.posterior import Posterior
 from dinokit.operators.inference.settings import InferenceSettings
 from dinokit.operators.inference.surrogate import Surrogate
+from dinokit.operators.inference.truth import Truth
 from dinokit.operators.novelty import FAR, Novelty
 from dinokit.operators.operator import Operator
 from dinokit.operators.pairing import Models
 
 _log = logging.getLogger(__name__)
-_SURROGATE_TOLERANCE, _TRUE_TOLERANCE = 5e-3, 1e-4
-_IMPLAUSIBLE = 1e-6
-_FEWEST_EFFECTIVE_SAMPLES, _LARGEST_R_HAT = 100, 1.05
+_CPU = torch.device("cpu")
+_ON_OPERATOR = Effort(tolerance=5e-3, starts=4, starts_for_chains=24, scouts=32, checks=32)
+_ON_PROBLEM = Effort(tolerance=1e-4, starts=3, starts_for_chains=5, scouts=4, checks=8)
 
 
 def infer(
     model: Operator | Model,
-    observations: ArrayLike,
-    noise: ArrayLike,
+    observations: Any,
+    noise: Any = None,
     *,
     correct: Model | None = None,
-    prior: GaussianPrior | None = None,
+    prior: Prior | None = None,
+    known: Mapping[str, ArrayLike] | None = None,
+    points: ArrayLike | Mapping[str, ArrayLike] | None = None,
     progress: Progress = no_progress,
     **settings: Any,
 ) -> Posterior:
-    """Solve one inverse problem. See `Inversion`, which is quicker for several."""
-    inversion = Inversion(model, correct=correct, prior=prior)
-    return inversion.solve(observations, noise, progress=progress, **settings)
+    """Solve one inverse problem. `Inversion` explains the arguments, and is quicker for several.
+
+    >>> from dinokit.pde import load_problem
+    >>> problem = load_problem("wells", cells=4)
+    >>> observations = problem.linearize(problem.prior.mean + 0.3).value
+    >>> posterior = infer(problem, observations, 0.01)
+    >>> posterior.map.shape, posterior.samples.shape
+    ((25,), (100, 25))
+    """
+    inversion = Inversion(model, correct=correct, prior=prior, known=known)
+    return inversion.solve(observations, noise, points=points, progress=progress, **settings)
 
 
 class Inversion:
-    """Inverse problems for an operator or a true model, with what they share computed once.
+    """Inverse problems for an operator or a true `model`, with what they share computed once.
 
-    With the true model as `correct`, the operator only speeds things up: the MAP point, the
-    Laplace approximation and the chains are the true model's. `prior` replaces the model's own.
-    The operator's weights are copied when they are first used.
+    With the true model as `correct`, the operator only speeds things up: the modes, the Laplace
+    approximation and the chains are the true model's. `prior` replaces the model's own. `known`
+    gives the values of some parts of the parameter by name, such as the controls. The operator's
+    weights are copied when they are first used.
+
+        >>> from dinokit.pde import load_problem
+        >>> problem = load_problem("wells", cells=4)
+        >>> observations = problem.linearize(problem.prior.mean + 0.3).value
+        >>> observations[7] = np.nan  # This sensor is broken.
+        >>> Inversion(problem).solve(observations, "2%", method="map").summary["modes"]
+        1
     """
 
     def __init__(
         self,
-        model: Operator | Model,
+        model: Operator | Model | Models,
         *,
         correct: Model | None = None,
-        prior: GaussianPrior | None = None,
+        prior: Prior | None = None,
+        known: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        self._models = Models(model, correct, prior)
+        self._models = model if isinstance(model, Models) else Models(model, correct, prior, known)
         self._prior = self._models.require_prior()
+        self._smooth = self._prior.smoothed()
 
     def solve(
         self,
-        observations: ArrayLike,
-        noise: ArrayLike,
+        observations: Any,
+        noise: Any = None,
         *,
+        points: ArrayLike | Mapping[str, ArrayLike] | None = None,
         progress: Progress = no_progress,
         **settings: Any,
     ) -> Posterior:
-        """Return the posterior for one value per output, and the noise's standard deviation.
+        """Return the posterior, for `settings` that are those of `InferenceSettings`.
 
-        `noise` is one number or one per output. `settings` are those of `InferenceSettings`.
+        `observations` has one value for each output, with NaN where one is missing, or comes from
+        `read_observations`. If the outputs are a field, they may instead be its values at `points`
+        (count, dimension), or at the points given for each of several parts by name. `noise` is a
+        standard deviation, one for each observation, a covariance matrix, or a share of each
+        observation such as "2%".
         """
-        s, start = InferenceSettings(**settings), time.perf_counter()
+        s, start, models = InferenceSettings(**settings), time.perf_counter(), self._models
         s.require_used()
-        data = checked_observations(_as_array(observations), self._models.output_size)
-        sigma = Noise(_as_array(noise), len(data)).deviations
-        rng = np.random.default_rng(s.seed)
-        with torch.inference_mode(False), torch.autocast(self._device_type, enabled=False):
-            misfit, at, summary = self._find_map(data, sigma, s)
-            parts: dict[str, Any] = {"map": misfit.space.parameters(at.x)}
-            if s.method != "map":
-                found = spectrum(at.sensitivity, s.hessian_rank, rng)
-                laplace = Laplace(misfit.space, at.x, found)
-                summary["informed_directions"] = int(np.sum(found.eigenvalues > 1))
-                parts |= {"laplace": laplace, "prior_variance": self._prior.variance()}
-            if s.method == "laplace":
-                parts |= {"mean": laplace.mean, "variance": laplace.variance}
-                parts["samples"] = laplace.sample(rng, s.samples)
+        rows = 3 * s.samples + 8 * (s.chains or 0)
+        require_memory(
+            8 * rows * self._prior.dimension, "These samples and chains", "Ask for fewer."
+        )
+        given = likelihood_of(observations, noise, models.description.outputs, points)
+        rng, operator = np.random.default_rng(s.seed), models.operator
+        summary: dict[str, Any] = {"method": s.method, "model": models.label}
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            misfit, modes = self._find_modes(given, s, rng, summary)
+            parts = self._approximate(misfit, modes, s, rng, summary)
             if s.method == "mcmc":
-                draws, record = run_mcmc(self._models.operator, misfit, at, found, s, rng, progress)
-                parts |= draws._asdict()
-                summary |= record
-            outputs = data + sigma * misfit.whole_residual(at.x, at.residual)
-        if isinstance(misfit, TrueMisfit):
-            summary |= {"true_solves": misfit.solves, "failed_solves": misfit.failures}
-        warnings = tuple(self._doubts(at, parts["map"], len(data), summary))
+                exact = self._misfit(misfit.likelihood, self._prior)
+                parts |= run_mcmc(operator, exact, modes, s, rng, progress, summary)
+        summary["mode_weights"] = parts["mode_weights"].tolist()
+        if models.truth is not None:
+            truths = {misfit.truth, exact.truth} if s.method == "mcmc" else {misfit.truth}  # type: ignore[attr-defined]
+            summary["true_solves"] = sum(truth.solves for truth in truths)
+            summary["failed_solves"] = sum(truth.failures for truth in truths)
+        at = modes[0].at
+        warnings = (*doubts_about(at, given.count, summary), *self._doubts(parts["map"], s))
         for warning in warnings:
             _log.warning("Warning: %s", warning)
         summary["seconds"] = time.perf_counter() - start
         return Posterior(
-            outputs_at_map=outputs,
-            observations=data,
-            noise=sigma,
-            description=self._models.description,
+            outputs_at_map=at.outputs,
+            fitted=given.observe(at.outputs),
+            observations=given.observations,
+            observed=given.space,
+            noise=given.noise.deviations,
+            total_noise=misfit.likelihood.noise.deviations,
+            description=models.description,
             summary=summary,
             warnings=warnings,
             **parts,
         )
 
-    @property
-    def _device_type(self) -> str:
+    @cached_property
+    def _surrogates(self) -> dict[Prior, Surrogate]:
         operator = self._models.operator
-        return "cpu" if operator is None else operator.input_mean.device.type
+        assert operator is not None
+        return {p: Surrogate(operator, p, device=_CPU) for p in {self._prior, self._smooth}}
 
     @cached_property
-    def _surrogate(self) -> Surrogate:
-        assert self._models.operator is not None
-        return Surrogate(self._models.operator, self._prior)
+    def _errors(self) -> Errors | None:
+        operator = self._models.operator
+        return None if operator is None or operator.held_out is None else Errors(operator)
 
     @cached_property
     def _novelty(self) -> Novelty:
         assert self._models.operator is not None
-        is_own = self._models.has_operators_prior
-        return Novelty(self._models.operator, prior=self._prior if is_own else None)
+        return Novelty(self._models.operator)
 
-    def _find_map(
-        self, data: np.ndarray, sigma: np.ndarray, s: InferenceSettings
-    ) -> tuple[Misfit, Minimum, dict[str, Any]]:
-        models, white = self._models, np.zeros(self._prior.size)
-        summary: dict[str, Any] = {"method": s.method, "model": models.label}
-        misfit: Misfit
+    def _misfit(self, likelihood: Likelihood, prior: Prior) -> SurrogateMisfit | TrueMisfit:
+        """Return the misfit of the model that gives the answer."""
+        if (truth := self._models.truth) is None:
+            return SurrogateMisfit(self._surrogates[prior], likelihood)
+        return TrueMisfit(Truth(truth, prior, likelihood.output_size), likelihood)
+
+    def _operator_error(self, given: Likelihood) -> Scatter | None:
+        return self._errors and self._errors.scatter(given.matrix, given.is_plausible)
+
+    def _find_modes(
+        self, given: Likelihood, s: InferenceSettings, rng: np.random.Generator, summary: Any
+    ) -> tuple[SurrogateMisfit | TrueMisfit, list[Mode]]:
+        """Search on the operator, and then on the true model, first from the operator's modes."""
+        models, misfit = self._models, None
+        hints: list[np.ndarray] = []
         if models.operator is not None:
-            misfit, space = SurrogateMisfit(self._surrogate, data, sigma), self._surrogate.space
-            tolerance = s.map_tolerance or _SURROGATE_TOLERANCE
+            total = given.plus(self._operator_error(given) if s.operator_error else None)
+            misfit = SurrogateMisfit(surrogate := self._surrogates[self._smooth], total)
             try:
-                origin = np.zeros(space.size)
-                at = gauss_newton(misfit, origin, tolerance=tolerance, max_steps=s.map_steps)
-                summary["surrogate_steps"] = at.steps
-                white = white if models.truth is None else at.x @ space.basis
+                modes, search = _search(misfit, [], _ON_OPERATOR, s, rng)
+                summary["surrogate_steps"] = search.steps
+                white = np.zeros(self._prior.size)
+                hints = [surrogate.space.replace(white, mode.x) for mode in modes]
             except ConvergenceError:
                 if models.truth is None:
                     raise
         if models.truth is not None:
-            misfit = TrueMisfit(models.truth, Coordinates(self._prior), data, sigma)
-            starts = np.array([white, np.zeros_like(white)])
-            if white.any():  # A poor operator may lead to a worse start than the prior's mean.
-                costs = misfit.evaluate(torch.from_numpy(starts), gradients=False)[0].numpy()
-                white = starts[np.argmin(costs + np.square(starts).sum(axis=1) / 2)]
-            tolerance = s.map_tolerance or _TRUE_TOLERANCE
-            at = gauss_newton(misfit, white, tolerance=tolerance, max_steps=s.map_steps)
-            summary["true_steps"] = at.steps
-        summary["rms_residual_over_noise"] = float(np.sqrt(at.residual @ at.residual / len(data)))
-        return misfit, at, summary
+            misfit = self._misfit(given, self._smooth)  # type: ignore[assignment]
+            assert misfit is not None
+            modes, search = _search(misfit, hints, _ON_PROBLEM, s, rng)
+            summary["true_steps"] = search.steps
+        assert misfit is not None
+        residual = modes[0].at.residual
+        summary |= {"starts": search.starts, "modes": len(modes)}
+        summary["found_all_modes"] = len(modes) == 1 or min(m.arrivals for m in modes) > 1
+        summary["rms_residual_over_noise"] = float(np.sqrt(residual @ residual / given.count))
+        return misfit, modes
 
-    def _doubts(self, at: Minimum, m: np.ndarray, size: int, summary: dict[str, Any]) -> list[str]:
-        doubts = []
-        # For a linear model, twice the smallest cost is chi-squared with one degree per output.
-        if (cost := at.residual @ at.residual + at.x @ at.x) > scipy.special.chdtri(
-            size, _IMPLAUSIBLE
-        ):
-            doubts.append(
-                f"The observations do not fit the model and its prior: chi-squared is {cost:.3g} "
-                f"for {size} values. Check their order and units, and that the noise is neither "
-                "understated nor below the model's own error."
+    def _approximate(
+        self,
+        misfit: Misfit,
+        modes: list[Mode],
+        s: InferenceSettings,
+        rng: np.random.Generator,
+        summary: dict[str, Any],
+    ) -> dict[str, Any]:
+        """Return the fields of a `Posterior` that follow from the modes and their Gaussians."""
+        gaussians = [Laplace(misfit.space, mode, self._prior) for mode in modes]
+        peaks = np.array([gaussian.peak for gaussian in gaussians])
+        parts = {"map": peaks[0], "modes": peaks, "mode_weights": weights_of(modes)}
+        effort = _ON_OPERATOR if self._models.truth is None else _ON_PROBLEM
+        summary["informed_directions"] = int(np.sum(gaussians[0].eigenvalues > 1))
+        summary["laplace_error"] = laplace_error(misfit, modes[0], rng, effort.checks)
+        if s.method != "map":
+            parts |= {"laplace": gaussians[0], "prior_variance": self._prior_variance.copy()}
+        return parts | (mixture(gaussians, modes, rng, s.samples) if s.method == "laplace" else {})
+
+    @cached_property
+    def _prior_variance(self) -> np.ndarray:
+        return self._prior.variance()
+
+    def _doubts(self, m: np.ndarray, s: InferenceSettings) -> Iterator[str]:
+        yield from self._models.doubts()
+        if self._models.truth is not None:
+            return
+        if self._errors is None and s.operator_error:
+            yield (
+                "This operator does not know its errors, so the posterior leaves them out and may "
+                f"be too narrow. {HOW_TO_MEASURE}"
             )
-        if self._models.truth is None and self._novelty.distances(m[None])[0] > FAR:
-            doubts.append(
+        if self._novelty.distances(m[None])[0] > FAR:
+            yield (
                 "The MAP point is far outside the operator's training distribution, where the "
                 "operator may be wrong. Correct it with the true model."
             )
-        if summary.get("failed_solves") and summary["method"] == "mcmc":
-            doubts.append(
-                f"{summary['failed_solves']} of {summary['true_solves']} solves failed. The chains "
-                "sample the posterior only where the solver finds a solution."
-            )
-        if summary["method"] == "mcmc" and (
-            summary["smallest_effective_samples"] < _FEWEST_EFFECTIVE_SAMPLES
-            or (summary["largest_r_hat"] or np.inf) > _LARGEST_R_HAT
-        ):
-            doubts.append(
-                f"The chains have not mixed: {summary['smallest_effective_samples']:.0f} effective "
-                f"samples and an R-hat of {summary['largest_r_hat'] or np.inf:.2f}, where "
-                f"{_FEWEST_EFFECTIVE_SAMPLES} and {_LARGEST_R_HAT} are wanted. Raise `draws`."
-            )
-        return doubts
 
 
-def _as_array(values: Any) -> Any:
-    return values.detach().cpu().double().numpy() if isinstance(values, torch.Tensor) else values
+def _search(
+    misfit: Misfit,
+    hints: Sequence[np.ndarray],
+    effort: Effort,
+    s: InferenceSettings,
+    rng: np.random.Generator,
+) -> tuple[list[Mode], Search]:
+    """Return the modes. Chains need only be near one, so for them no search fails by its steps."""
+    tolerance, for_chains = s.map_tolerance or effort.tolerance, s.method == "mcmc"
+    search = Search(misfit, rng, tolerance=tolerance, max_steps=s.map_steps, rank=s.hessian_rank)
+    fewest = s.starts or max(effort.starts_for_chains if for_chains else effort.starts, len(hints))
+    starts = itertools.chain(hints, spread_starts(misfit, effort.scouts * fewest, rng))
+    search.run(starts, fewest, s.starts or 16 * fewest)
+    return search.modes(strict=not for_chains), search

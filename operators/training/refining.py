@@ -34,6 +34,14 @@ def refine(
 
     The true `model` is solved at each, with derivatives, and the copy takes `steps` optimizer
     steps on these. Elsewhere under its prior it keeps close to what it knew.
+
+        >>> from dinokit.operators import train
+        >>> from dinokit.pde import generate, load_problem
+        >>> problem = load_problem("wells", cells=4)
+        >>> data = generate(problem, "data", samples=20)
+        >>> operator = train(data, epochs=1, depth=1).operator
+        >>> refine(operator, problem, data.parameters[:] + 1, steps=5)(data.parameters[0]).shape
+        torch.Size([50])
     """
     refinement = Refinement(operator, model, seed=seed)
     refinement.solve(parameters)
@@ -60,7 +68,7 @@ class Refinement:
     def __init__(
         self, operator: Operator, model: Model, *, weights: Any = None, seed: int = 0
     ) -> None:
-        Models(operator, model, None)
+        Models(operator, model)
         self.operator, self._first, self._model = operator, operator, model
         self._weights, self._rng = weights, np.random.default_rng(seed)
         self._pending: list[_Solved] = []

@@ -7,6 +7,7 @@ from torch import nn
 
 from dinokit.data import Basis
 from dinokit.operators import Operator, train
+from dinokit.operators.held_out import hold_out
 from dinokit.operators.networks.geometry import Spaces
 
 
@@ -28,13 +29,19 @@ class Formula(nn.Module):
 def operator_of():
     """Build an operator that equals a `Toy`, but for a chosen error and directions left out."""
 
-    def build(toy, error=torch.zeros_like, rank=None):
+    def build(toy, error=torch.zeros_like, rank=None, held_out=0):
         _, values, rows = np.linalg.svd(toy.weights @ toy.root, full_matrices=False)
         rows, size = rows[:rank], len(toy.weights)
         decoder = toy.root @ rows.T
         inputs = Basis(np.linalg.solve(toy.root.T, rows.T), decoder, toy.mean, values[:rank] ** 2)
         outputs = Basis(np.eye(size), np.eye(size), np.zeros(size), np.ones(size))
-        return Operator(Formula(toy, decoder, error), Spaces(toy.describe(), inputs, outputs))
+        spaces = Spaces(toy.describe().sized(0, 0), inputs, outputs)
+        operator = Operator(Formula(toy, decoder, error), spaces)
+        rng = np.random.default_rng(3)
+        m = np.array([toy.prior.sample(rng) for _ in range(held_out)])
+        if held_out:
+            operator.held_out = hold_out(operator, m, [toy.linearize(row).value for row in m])
+        return operator
 
     return build
 

@@ -1,9 +1,11 @@
 import json
 import sys
 
+import arviz_stats
 import h5py
 import numpy as np
 import pytest
+import xarray
 
 from dinokit.operators import infer, load_operator
 from launch import ROOT, SUPPORT, python, run
@@ -43,11 +45,31 @@ main()
     assert found["samples"].shape == (100, 49)
     assert np.array_equal(found["parameter_coordinates"], Toy().nodes)
     assert len(list(out.glob("plots/*.png"))) == 4
+    assert (found["total_noise"] > found["noise"]).all()
+    with xarray.open_datatree(out / "posterior.nc") as tree:
+        assert dict(tree.posterior.m.sizes) == {"chain": 16, "draw": 40, "m_entry": 49}
+        assert arviz_stats.rhat(tree).m.max() < 1.2
 
 
-def test_a_new_run_replaces_the_last(command, model, observed, tmp_path):
-    for method in ("laplace", "map"):
-        command("infer", model, *observed[1], "--noise", 0.05, "--method", method).succeeded()
+def test_a_posterior_of_other_inputs_is_replaced_only_on_request(
+    command, model, observed, tmp_path
+):
+    (values, words), file = observed, tmp_path / "out" / "posterior.h5"
+    np.savetxt(tmp_path / "other.csv", values + 1e-3)
+    words = "infer", model, *words, "--noise", 0.05
+    for _ in range(2):
+        command(*words).succeeded()
+    before = file.read_bytes()
+    for change in (
+        ("--noise", 0.06),
+        ("--observations", tmp_path / "other.csv"),
+        ("--method", "map"),
+        ("--correct", TOY),
+    ):
+        command(*words, *change).refused("--overwrite")
+    assert file.read_bytes() == before
+    command(*words, "--method", "map", "--overwrite").succeeded()
+    assert not file.with_suffix(".nc").exists()
     assert "variance" not in read(tmp_path / "out" / "posterior.h5")
     assert {path.stem for path in tmp_path.glob("out/plots/*")} == {"posterior", "fit"}
 
@@ -60,7 +82,11 @@ def test_the_true_problem_corrects_or_stands_alone(command, model, observed, tmp
         (model, "--correct", TOY, "--noise", tmp_path / "noise.csv"),
         (TOY, "--noise", ",".join(map(str, noise))),
     ):
-        printed = command("infer", *first, *words, "--set", "bend=0.4", "--json").succeeded().out
+        printed = (
+            command("infer", *first, *words, "--set", "bend=0.4", "--json", "--overwrite")
+            .succeeded()
+            .out
+        )
         assert json.loads(printed)["true_solves"] > 1
         found = read(tmp_path / "out" / "posterior.h5")
         assert found["map"] == pytest.approx(expected.map, abs=1e-3)
@@ -77,12 +103,14 @@ def test_a_prior_from_samples(command, model, toy_data, observed, tmp_path):
     ("text", "options", "phrase"),
     [
         ("2\n" * 5, [], "5 observations"),
-        ("2\n" * 5 + "nan\n", [], "line 6"),
         ("2\n" * 6, ["--noise", "0"], "must be positive"),
         ("2\n" * 6, ["--noise", "-0.1"], "must be positive"),
         ("2\n" * 6, ["--noise", "nan"], "is NaN"),
         ("2\n" * 6, ["--noise", "0,01"], "decimal point"),
-        ("2\n" * 6, ["--noise", "1 cm"], "neither a number nor a file"),
+        ("2\n" * 6, ["--noise", "low"], "neither a number nor a file"),
+        ("2\n" * 6, ["--known", "rates=1"], "no part 'rates'"),
+        ("2\n" * 6, ["--known", "m=1"], "Every part"),
+        ("2\n" * 6, ["--method", "mcmc", "--sampler", "nuts"], "hmc, pcn"),
         ("2\n" * 6, ["--method", "mcm"], "'mcmc'"),
         ("2\n" * 6, ["--set", "chain=4"], "'chains'"),
         ("2\n" * 6, ["--correct", TOY, "--set", "side=5"], "another mesh"),

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import scipy
@@ -85,7 +83,7 @@ def test_delayed_acceptance_is_exact_with_a_wrong_surrogate(
     exact, operator = closed_form(LINEAR, NOISE), operator_of(LINEAR, wrong, rank=4)
     alone = infer(operator, exact.data, NOISE)
     assert np.abs((alone.map - exact.mean) / np.sqrt(exact.variance)).max() > 0.5
-    options = {"sampler": sampler, "subchain": subchain, "chains": 48, "draws": 500}
+    options = {"sampler": sampler, "subchain": subchain, "chains": 48, "draws": 500, "solves": 0}
     found = infer(
         operator, exact.data, NOISE, method="mcmc", correct=LINEAR, samples=2000, **options
     )
@@ -157,11 +155,11 @@ def test_a_seed_repeats_and_modes_of_torch_change_nothing(operator_of):
     assert np.array_equal(first.samples, second.samples)
     other = infer(operator, np.full(6, 2.2), 0.1, seed=1, **options)
     assert not np.allclose(first.samples, other.samples)
-    assert "not mixed" in first.warnings[-1]
+    assert "not mixed" in first.warnings[0]
 
 
 def test_observations_that_the_model_cannot_explain_are_flagged(operator_of, closed_form):
-    inversion, data = Inversion(operator_of(LINEAR)), closed_form(LINEAR, 0.01).data
+    inversion, data = Inversion(operator_of(LINEAR, held_out=20)), closed_form(LINEAR, 0.01).data
     assert inversion.solve(data, 0.01).warnings == ()
     first, second = inversion.solve(100 * data, 0.01).warnings
     assert "do not fit" in first
@@ -172,14 +170,16 @@ def test_observations_that_the_model_cannot_explain_are_flagged(operator_of, clo
     ("data", "noise", "message"),
     [
         ([2.0] * 5, 0.1, "5 observations, and the model has 6"),
-        ([2.0] * 5 + [np.nan], 0.1, "Observation 6 of 6 is NaN"),
-        (np.ma.masked_equal([2.0] * 5 + [-999], -999), 0.1, "Observation 6 of 6 is NaN"),
+        ([2.0] * 5 + [np.inf], 0.1, "must be finite"),
+        ([np.nan] * 6, 0.1, "must be finite"),
+        ([2.0] * 6, None, "need a noise"),
+        ([2.0] * 6, np.ones((6, 6)), "positive definite"),
         (np.ones((2, 3)), 0.1, "one row or one column"),
         ([2.0] * 6, 0.0, "must be positive"),
         ([2.0] * 6, np.inf, "must be positive and finite"),
         ([2.0] * 6, [0.1] * 5 + [-1], "sensor 6 of 6 is -1"),
         ([2.0] * 6, [0.1] * 2, "2 noise values for 6"),
-        ([2.0] * 6, "low", "must be numbers"),
+        ([2.0] * 6, "low", "neither a number"),
     ],
 )
 def test_bad_observations_and_noise_are_refused(data, noise, message):
@@ -201,8 +201,8 @@ def test_other_mistakes_are_refused(operator_of):
 
 def test_a_prior_of_the_users(operator_of, closed_form):
     operator, other = operator_of(LINEAR), Toy(bend=0.0)
-    operator.description = replace(operator.description, prior_mean=None)
-    with pytest.raises(InputError, match="no Gaussian prior"):
+    operator.description = operator.description.replace(prior=None)
+    with pytest.raises(InputError, match="holds no prior"):
         Inversion(operator)
     other.mean, other.root = other.mean + 0.5, np.tril(np.ones((49, 49))) / 7
     exact = closed_form(other, NOISE)
@@ -222,12 +222,11 @@ def test_a_sparse_prior_has_the_dense_covariance(size, seed):
     root = prior.apply_root(np.eye(size)).T
     assert root @ root.T == pytest.approx(covariance, abs=1e-12)
     assert prior.apply_root_transposed(np.eye(size)) == pytest.approx(root, abs=1e-12)
-    assert prior.variance == pytest.approx(covariance.diagonal(), rel=1e-10)
+    assert prior.variance() == pytest.approx(covariance.diagonal(), rel=1e-10)
 
 
-@pytest.mark.parametrize("count", [3, 30])
-def test_a_prior_from_samples_has_their_covariance(count):
-    rows = np.random.default_rng(0).standard_normal((count, 5))
+def test_a_prior_from_many_samples_has_their_covariance():
+    rows = np.random.default_rng(0).standard_normal((30, 5))
     prior = DensePrior.from_samples(rows)
     root = prior.apply_root(np.eye(prior.size))
     assert root.T @ root == pytest.approx(np.cov(rows.T))

@@ -12,7 +12,7 @@ from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 
 from dinokit.data import Description
 from dinokit.data.store.paraview import write_parts
-from dinokit.operators import load_operator, novelty, predict, train
+from dinokit.operators import load_operator, predict, train
 from dinokit.pde.fem.spaces import plain_mesh
 from toy import Toy
 
@@ -64,7 +64,7 @@ def test_bad_input_changes_nothing(command, model, tmp_path):
 
 @pytest.mark.parametrize("largest_exact", [0, 100])
 def test_only_far_inputs_are_flagged(model, caplog, monkeypatch, largest_exact):
-    monkeypatch.setattr(novelty, "_LARGEST_EXACT", largest_exact)
+    monkeypatch.setattr("dinokit.data.prior._LARGEST_EXACT", largest_exact)
     toy, rng, operator = Toy(), np.random.default_rng(5), load_operator(model)
     m = np.array([toy.prior.sample(rng) for _ in range(3000)])
     assert not predict(operator, m).flagged.any()

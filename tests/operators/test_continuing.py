@@ -7,7 +7,7 @@ import pytest
 
 from dinokit.data import DatasetError, SolveError
 from dinokit.operators import evaluate, load_operator, refine, save_operator, train
-from dinokit.operators.held_out import errors_on
+from dinokit.operators.held_out import Errors
 from dinokit.pde import generate
 from toy import TRAINING, Toy, write_dataset
 
@@ -24,7 +24,7 @@ def first(toy_data, tmp_path_factory):
 def test_a_model_file_keeps_its_errors_on_held_out_samples(first, toy_data):
     operator, test = load_operator(first), toy_data.subset(slice(15))
     errors = test.outputs[:] - operator(test.parameters[:]).numpy(force=True)
-    assert errors_on(operator, operator.held_out)[:15] == pytest.approx(errors, abs=1e-5)
+    assert Errors(operator).rows[:15] == pytest.approx(errors, abs=1e-5)
 
 
 def test_errors_can_be_measured_later(command, first, toy_data, tmp_path):

@@ -1,47 +1,40 @@
 """Bringing a surrogate's misfit closer to the true one, so that more proposals are accepted."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dinokit.operators.inference.gauss_newton import Minimum
-from dinokit.operators.inference.misfit import SurrogateMisfit, TrueMisfit
+from dinokit.operators.inference.misfit import SurrogateMisfit
 
 
-class Correction:
-    """r + offset + share * linear (x - centre), where `linear` is the error of dr/dx at `centre`.
+class Corrected(NamedTuple):
+    """A surrogate's misfit, and how far its residual stays from the true one."""
 
-    The whole linear term mends a surrogate that is wrong in the same way everywhere. It harms one
-    whose small errors change over the posterior, so its share is fitted to true solves.
+    misfit: SurrogateMisfit
+    gap: float
+    """The median length of the difference, in standard deviations of the noise. The misfit's error
+    varies by about as much, so a gap of 1 lets half of the proposals pass, and one of 3 few."""
+
+
+def correct(misfit: SurrogateMisfit, at: Minimum, white: np.ndarray, q: np.ndarray) -> Corrected:
+    """Fit r + offset + share * linear x to the true outputs q of some rows of white noise.
+
+    `linear` is the error of dr/dx at the true MAP point `at`. All of it mends a surrogate that is
+    wrong in the same way everywhere, and harms one whose errors change over the posterior.
     """
-
-    def __init__(self, misfit: SurrogateMisfit, truth: TrueMisfit, at: Minimum) -> None:
-        self._misfit, self._truth, space = misfit, truth, misfit.space
-        self._centre, self._residual = space.components(at.x), at.residual
-        self._linear = None
-        if isinstance(at.sensitivity, np.ndarray):
-            self._linear = space.components(at.sensitivity) - misfit.sensitivity(self._centre)
-
-    def at_centre(self) -> SurrogateMisfit:
-        """Return the misfit that agrees with the true one at the MAP point."""
-        return self._with(self._residual - self._misfit.residuals(self._centre[None])[0], 1.0)
-
-    def fitted(self, white: np.ndarray) -> SurrogateMisfit:
-        """Return the misfit that is nearest to the true one at these rows of white noise."""
-        solved = [(row, local.residual) for row in white if (local := self._truth.at(row))]
-        if len(solved) < 4:
-            return self.at_centre()
-        rows, residuals = map(np.array, zip(*solved, strict=True))
-        x = self._misfit.space.components(rows)
-        errors = residuals - self._misfit.residuals(x)
-        if self._linear is None:
-            return self._with(errors.mean(axis=0), 0.0)
-        terms = (x - self._centre) @ self._linear.T
-        centred = terms - terms.mean(axis=0)
-        share = float(np.vdot(centred, errors) / max(np.vdot(centred, centred), 1e-300))
-        share = min(max(share, 0.0), 1.0)
-        return self._with((errors - share * terms).mean(axis=0), share)
-
-    def _with(self, offset: np.ndarray, share: float) -> SurrogateMisfit:
-        if self._linear is None:
-            return self._misfit.corrected(offset)
-        linear = share * self._linear
-        return self._misfit.corrected(offset - linear @ self._centre, linear)
+    solved, space = np.isfinite(q).all(axis=1), misfit.space
+    x = space.components(np.vstack([at.x, white[solved]]))
+    true = np.array([misfit.likelihood.residual(row) for row in (at.outputs, *q[solved])])
+    errors = true - misfit.residuals(x)
+    if (usable := np.isfinite(errors).all(axis=1)).sum() < 3:
+        return Corrected(misfit, np.inf)
+    x, errors, linear = x[usable], errors[usable], None
+    if isinstance(at.sensitivity, np.ndarray) and usable[0] and space.prior.is_smooth:
+        linear = space.components(at.sensitivity) - misfit.sensitivity(x[0])
+        terms = (x - x.mean(axis=0)) @ linear.T
+        linear *= np.clip(np.vdot(terms, errors) / max(np.vdot(terms, terms), 1e-300), 0, 1)
+        errors = errors - x @ linear.T
+    offset = np.median(errors, axis=0)
+    gap = float(np.median(np.linalg.norm(errors - offset, axis=1)))
+    return Corrected(misfit.corrected(offset, linear), gap)

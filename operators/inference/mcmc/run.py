@@ -1,94 +1,81 @@
 """Setting up the chains that the models and the settings call for."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dinokit.data.support.progress import Progress
-from dinokit.operators.inference.curvature import Spectrum
-from dinokit.operators.inference.gauss_newton import Minimum
-from dinokit.operators.inference.mcmc.chains import Chains, DelayedChains, DirectChains
-from dinokit.operators.inference.mcmc.correction import Correction
-from dinokit.operators.inference.mcmc.sampling import Draws, draw, warm_up
-from dinokit.operators.inference.misfit import Misfit, SurrogateMisfit, TrueMisfit
+from dinokit.operators.devices import choose_device, device_for
+from dinokit.operators.inference.mcmc.adaptation import Adaptation
+from dinokit.operators.inference.mcmc.catalogue import SAMPLERS, sampler_for
+from dinokit.operators.inference.mcmc.chains import Chains, DirectChains, warm_up
+from dinokit.operators.inference.mcmc.delayed import DelayedChains
+from dinokit.operators.inference.mcmc.sampler import Lengths
+from dinokit.operators.inference.mcmc.sampling import draw
+from dinokit.operators.inference.misfit import SurrogateMisfit, TrueMisfit
+from dinokit.operators.inference.modes import Mode
 from dinokit.operators.inference.settings import InferenceSettings
-from dinokit.operators.inference.surrogate import Surrogate
 from dinokit.operators.operator import Operator
 
-
-class _Lengths(NamedTuple):
-    chains: int
-    warmup: int
-    draws: int
-
-
-_DEFAULTS = {
-    ("surrogate", "hmc"): _Lengths(16, 100, 1000),
-    ("surrogate", "pcn"): _Lengths(32, 4000, 40_000),
-    ("true", "hmc"): _Lengths(4, 60, 400),
-    ("true", "pcn"): _Lengths(4, 1000, 5000),
-    ("delayed", "hmc"): _Lengths(8, 20, 200),
-    ("delayed", "pcn"): _Lengths(8, 20, 200),
-}
-_SUBCHAINS = {"hmc": 12, "pcn": 300}
-_PROPOSAL_WARMUP = {"hmc": 60, "pcn": 1000}
-_PILOT_SOLVES = 16
+_MOST_SOLVES = 1000
 
 
 def run_mcmc(
     operator: Operator | None,
-    misfit: Misfit,
-    at: Minimum,
-    found: Spectrum,
+    misfit: SurrogateMisfit | TrueMisfit,
+    modes: list[Mode],
     s: InferenceSettings,
     rng: np.random.Generator,
     progress: Progress,
-) -> tuple[Draws, dict[str, Any]]:
-    """Sample the posterior of `misfit`, and return the draws with a record of the run."""
+    summary: dict[str, Any],
+) -> dict[str, Any]:
+    """Sample the posterior of `misfit`. Return fields of a `Posterior`, and add to `summary`."""
     import arviz_stats  # noqa: F401  If it is missing, say so before the chains run.
 
-    kind = "surrogate" if isinstance(misfit, SurrogateMisfit) else "true"
-    kind = "delayed" if kind == "true" and operator is not None else kind
-    given = s.model_dump(include=set(_Lengths._fields), exclude_none=True)
-    lengths = _DEFAULTS[kind, s.sampler]._replace(**given)
-    record = {"sampler": s.sampler, **lengths._asdict()}
-    chains: Chains
-    if operator is not None and isinstance(misfit, TrueMisfit):
-        record["subchain"] = subchain = s.subchain or _SUBCHAINS[s.sampler]
-        inner = _proposing_chains(operator, misfit, at, s.sampler, lengths.chains, rng, progress)
-        chains = DelayedChains(inner, misfit, at, subchain, rng)
-    else:
-        chains = DirectChains(misfit, at, s.sampler, lengths.chains, rng)
+    summary["sampler"] = sampler_for(misfit.space.prior, s.sampler)
+    kind, improved = SAMPLERS[summary["sampler"]], None
+    chains: Chains | None = None
+
+    def place(model: Operator, count: int) -> Any:
+        return choose_device(s.device) if s.device else device_for(model, count)
+
+    if isinstance(misfit, SurrogateMisfit):
+        lengths = _lengths(kind.on_operator, s)
+        device = place(misfit.surrogate.operator, lengths.chains)
+        misfit = SurrogateMisfit(misfit.surrogate.on(device), misfit.likelihood)
+    elif operator is not None:
+        lengths = _lengths(DelayedChains.lengths, s)
+        budget = min(_MOST_SOLVES, lengths.chains * lengths.draws // 3)
+        device = place(operator, lengths.chains)
+        adaptation = Adaptation(
+            operator, misfit, modes, kind, lengths.chains, device, rng, progress
+        )
+        inner = adaptation.run(budget if s.solves is None else s.solves)
+        summary |= adaptation.summary() | {"operator_helped": inner is not None}
+        improved = adaptation.improved
+        if inner is not None:
+            summary["subchain"] = subchain = s.subchain or kind.subchain
+            chains = DelayedChains(inner, misfit, modes[0].x, subchain, rng)
+    if chains is None:
+        lengths = lengths if isinstance(misfit, SurrogateMisfit) else _lengths(kind.on_problem, s)
+        chains = DirectChains(misfit, modes, kind, lengths.chains, rng)
     warm_up(chains, lengths.warmup, progress)
-    draws = draw(
-        chains, found.directions, draws=lengths.draws, samples=s.samples, rng=rng, progress=progress
+    directions = modes[0].spectrum.directions
+    found = draw(
+        chains,
+        directions,
+        len(modes),
+        draws=lengths.draws,
+        samples=s.samples,
+        rng=rng,
+        progress=progress,
     )
-    return draws, record | draws.diagnostics.summary()
+    summary |= lengths._asdict() | found.diagnostics.summary()
+    return found._asdict() | {"operator": improved}
 
 
-def _proposing_chains(
-    operator: Operator,
-    truth: TrueMisfit,
-    at: Minimum,
-    sampler: str,
-    count: int,
-    rng: np.random.Generator,
-    progress: Progress,
-) -> DirectChains:
-    """Return tuned chains on the corrected surrogate, with the true gradients in its subspace."""
-    rows = at.sensitivity if isinstance(at.sensitivity, np.ndarray) else None
-    surrogate = Surrogate(operator, truth.space.prior, also=rows)
-    rough, space = SurrogateMisfit(surrogate, truth.observations, truth.noise), surrogate.space
-    correction, centre = Correction(rough, truth, at), space.components(at.x)
-
-    def tuned(misfit: SurrogateMisfit, sampler: str, count: int, stage: str) -> DirectChains:
-        local = misfit.at(centre)
-        assert local is not None
-        start = Minimum(centre, local.residual, local.sensitivity(), 0)
-        chains = DirectChains(misfit, start, sampler, count, rng)
-        warm_up(chains, _PROPOSAL_WARMUP[sampler], progress, stage)
-        return chains
-
-    x = tuned(correction.at_centre(), "hmc", _PILOT_SOLVES, "Exploring").position()[0]
-    white = space.replace(rng.standard_normal((len(x), len(at.x))), x)
-    return tuned(correction.fitted(white), sampler, count, "Tuning on the surrogate")
+def _lengths(usual: Lengths, s: InferenceSettings) -> Lengths:
+    """Chains are long enough for the samples that are wanted, unless their length is given."""
+    given = s.model_dump(include=set(Lengths._fields), exclude_none=True)
+    draws = max(usual.draws, -(-s.samples // (s.chains or usual.chains)))
+    return usual._replace(**{"draws": draws} | given)

@@ -1,115 +1,122 @@
-"""Running chains, and keeping their moments, some fields and the traces that diagnose them."""
+"""Running chains, and keeping their moments, some whole parameters and a few traces."""
 
+import itertools
 import time
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from dinokit.data.support.progress import Progress
+from dinokit.operators.inference.coordinates import Coordinates, Subspace
 from dinokit.operators.inference.mcmc.chains import Chains
+from dinokit.operators.inference.mcmc.diagnostics import Diagnostics, diagnose
 
-_TRACED = 8
-_LONGEST_TRACE = 2000
-
-
-@dataclass(frozen=True)
-class Diagnostics:
-    """How well the chains mixed, by ArviZ's rank-normalised statistics of each traced quantity."""
-
-    traces: dict[str, np.ndarray]
-    """(chains, kept draws) of the misfit, of the best-informed directions and of some entries."""
-    effective_samples: dict[str, float]
-    r_hat: dict[str, float]
-    acceptance: float
-    seconds: float
-    """The time of the draws, without the warm-up."""
-
-    def summary(self) -> dict[str, Any]:
-        """Return the worst figures. A quantity that never moved has none, and counts as unmixed."""
-        sizes = np.nan_to_num(list(self.effective_samples.values()))
-        r_hat = float(np.max(list(self.r_hat.values())))
-        return {
-            "acceptance": self.acceptance,
-            "smallest_effective_samples": float(sizes.min()),
-            "median_effective_samples": float(np.median(sizes)),
-            "largest_r_hat": r_hat if np.isfinite(r_hat) else None,
-        }
+_TRACED, _ALL_TRACED, _LONGEST_TRACE = 8, 24, 2000
+_NUMBERS_AT_ONCE = _NUMBERS_KEPT = 2**21
 
 
 class Draws(NamedTuple):
-    """What is kept of the chains. Moments are taken over every draw."""
+    """What is kept of the chains."""
 
     mean: np.ndarray
     variance: np.ndarray
     samples: np.ndarray
+    chains: np.ndarray
+    mode_weights: np.ndarray
     diagnostics: Diagnostics
-
-
-def warm_up(chains: Chains, steps: int, progress: Progress, stage: str = "Warming up") -> None:
-    """Tune the chains. Nothing is tuned afterwards, so the draws are those of a fixed kernel."""
-    for number in range(steps):
-        chains.tune(number, steps)
-        progress(stage, number + 1, steps)
 
 
 def draw(
     chains: Chains,
     directions: np.ndarray,
+    modes: int,
     *,
     draws: int,
     samples: int,
     rng: np.random.Generator,
     progress: Progress,
 ) -> Draws:
-    """Move the chains `draws` times, and keep `samples` fields from all over them."""
-    space, start = chains.space, time.perf_counter()
-    count, probes = len(chains.position()[0]), _probes(chains, directions)
-    matrix, shifts = (np.array(part) for part in zip(*probes.values(), strict=True))
-    samples = min(samples, draws * count)
-    kept_at = draws - 1 - np.arange(samples) * draws // max(samples, 1)
-    total, second_moment, acceptance, kept, rows = np.zeros(space.size), np.zeros(()), 0.0, [], []
-    for number in range(draws):
-        acceptance += float(chains.step().mean()) / draws
-        x, misfit = chains.position()
-        total, second_moment = total + x.sum(axis=0), second_moment + space.second_moment(x)
-        kept.append(x[np.flatnonzero(kept_at == number) % count])
-        if number % -(-draws // _LONGEST_TRACE) == 0:
-            rows.append(np.column_stack([misfit, x @ matrix.T + shifts]))
-        progress("Sampling", number + 1, draws)
-    seconds, mean = time.perf_counter() - start, total / (draws * count)
-    traces = dict(zip(["misfit", *probes], np.transpose(rows, (2, 1, 0)), strict=True))
-    fields = (
-        space.complete(np.vstack(kept), rng) if samples else np.empty((0, len(space.prior.mean)))
-    )
-    return Draws(
-        space.parameters(mean),
-        space.variance(mean, second_moment / (draws * count)),
-        fields,
-        Diagnostics(traces, *_statistics(traces), acceptance, seconds),
-    )
+    """Move the chains `draws` times, and keep `samples` parameters from all over them.
+
+    Longer chains than the traces are thinned. States leave the device a block at a time.
+    """
+    space, start, count = chains.space, time.perf_counter(), len(chains.state.x)
+    wanted, width = -(-samples // count), count * space.prior.dimension
+    noted = _evenly(draws, max(_LONGEST_TRACE, wanted))
+    kept = noted[_evenly(len(noted), max(wanted, _NUMBERS_KEPT // width, 1))]
+    moments, probes = _Moments(space, rng), _Probes(space, directions)
+    acceptance, done, rows, wholes = torch.zeros_like(chains.state.misfit), 0, [], []
+    for block in itertools.batched(noted, max(1, _NUMBERS_AT_ONCE // width), strict=False):
+        states = []
+        for last in block:
+            while done <= last:
+                acceptance += chains.step()
+                progress("Sampling", done := done + 1, draws)
+            states.append((chains.state.x, chains.state.misfit, chains.nearest_modes()))
+        x, misfit, labels = (torch.stack(p).numpy(force=True) for p in zip(*states, strict=True))
+        moments.add(x.reshape(-1, space.size))
+        rows.append(np.dstack([misfit, labels, probes(x)]))
+        wholes.append(x[np.isin(block, kept)])
+    seconds = time.perf_counter() - start
+    misfit, labels, *others = np.concatenate(rows).T
+    traces = {"misfit": misfit} | dict(zip(probes.names, others, strict=True))
+    weights = np.bincount(labels.astype(int).ravel(), minlength=modes) / labels.size
+    if weights.max() < 0.99:
+        traces["mode"] = labels
+    m = space.complete(np.concatenate(wholes).reshape(-1, space.size), rng)
+    m = m.reshape(len(kept), count, -1)
+    some = np.arange(samples := min(samples, len(kept) * count))
+    chosen = m[len(kept) - 1 - some * len(kept) // max(samples, 1), some % count]
+    found = diagnose(traces, float(acceptance.mean()) / draws, seconds)
+    return Draws(*moments.result(), chosen, m.swapaxes(0, 1), weights, found)
 
 
-def _probes(chains: Chains, directions: np.ndarray) -> dict[str, tuple[np.ndarray, float]]:
-    """Return the traced quantities as affine functions of x."""
-    probes = {f"direction_{i}": (row, 0.0) for i, row in enumerate(directions[:_TRACED])}
-    mean = chains.space.prior.mean
-    for entry in np.unique(((np.arange(_TRACED) + 0.5) / _TRACED * len(mean)).astype(int)):
-        row = chains.space.pull_back((np.arange(len(mean)) == entry).astype(np.float64))
-        if row.any():
-            probes[f"entry_{entry}"] = row, mean[entry]
-    return probes
+def _evenly(count: int, most: int) -> np.ndarray:
+    """Return up to `most` rising numbers below `count`, of which the last is `count - 1`."""
+    return np.arange(1, min(count, most) + 1) * count // min(count, most) - 1
 
 
-def _statistics(traces: dict[str, np.ndarray]) -> tuple[dict[str, float], dict[str, float]]:
-    from arviz_stats.base import array_stats
+class _Moments:
+    """The mean and the variance of m. In a subspace of a Gaussian, the rest is known exactly."""
 
-    sizes, ratios = {}, {}
-    for name, trace in traces.items():
-        # ArviZ compares two chains or more, and takes a constant for perfectly mixed.
-        several = trace if len(trace) > 1 else trace[0, trace.size % 2 :].reshape(2, -1)
-        with np.errstate(all="ignore"):
-            moved = np.ptp(trace, axis=1).any()
-            sizes[name] = float(array_stats.ess(trace, method="bulk")) if moved else np.nan
-            ratios[name] = float(array_stats.rhat(several)) if moved else np.nan
-    return sizes, ratios
+    def __init__(self, space: Coordinates, rng: np.random.Generator) -> None:
+        self._space, self._rng, self._count = space, rng, 0
+        self._fields = space.fields if isinstance(space, Subspace) else None
+        self._fields = self._fields if space.prior.is_gaussian else None
+        self._origin = self._first = self._second = np.zeros(())
+
+    def add(self, x: np.ndarray) -> None:
+        rows = self._space.complete(x, self._rng) if self._fields is None else x
+        self._origin = self._origin if self._count else rows[0]
+        rows, self._count = rows - self._origin, self._count + len(rows)
+        squares = np.square(rows).sum(axis=0) if self._fields is None else rows.T @ rows
+        self._first, self._second = self._first + rows.sum(axis=0), self._second + squares
+
+    def result(self) -> tuple[np.ndarray, np.ndarray]:
+        shift, second, space = self._first / self._count, self._second / self._count, self._space
+        if self._fields is None:
+            return self._origin + shift, (second - shift**2).clip(min=0)
+        change = second - np.outer(shift, shift) - np.eye(space.size)
+        added = np.einsum("ij,ij->j", change @ self._fields, self._fields)
+        variance = (space.prior.latent.variance() + added).clip(min=0)
+        return space.parameters(self._origin + shift), variance
+
+
+class _Probes:
+    """The traced quantities: the best-informed directions, and entries of the Gaussian g."""
+
+    def __init__(self, space: Coordinates, directions: np.ndarray) -> None:
+        latent = space.prior.latent
+        free = np.flatnonzero(latent.deviations > 0)
+        spread = ((np.arange(_TRACED) + 0.5) / _TRACED * len(free)).astype(int)
+        entries = free if len(free) <= _ALL_TRACED else free[spread]
+        rows = space.pull_back_latent(1.0 * (np.arange(len(latent.mean)) == entries[:, None]))
+        entries, rows = entries[rows.any(axis=1)], rows[rows.any(axis=1)]
+        first = directions[:_TRACED]
+        self.names = [f"direction_{n}" for n in range(len(first))] + [f"entry_{n}" for n in entries]
+        self._matrix = np.vstack([first, rows]).T
+        self._shifts = np.append(np.zeros(len(first)), latent.mean[entries])
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return x @ self._matrix + self._shifts

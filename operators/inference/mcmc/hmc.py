@@ -1,0 +1,61 @@
+"""Hamiltonian Monte Carlo."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dinokit.operators.inference.mcmc.gaussians import Gaussians, picked
+from dinokit.operators.inference.mcmc.sampler import Lengths, Sampler
+from dinokit.operators.inference.mcmc.state import State
+
+_MOST_LEAPS = 48
+
+
+class HMC(Sampler):
+    """Hamiltonian Monte Carlo around a mode's Gaussian N(centre, H^-1), with the mass matrix H.
+
+    Motion under that Gaussian is an exact rotation, and only the rest of the posterior acts by
+    kicks. So the step does not shrink as the mesh is refined, and for a linear model every
+    proposal is an accepted, nearly independent draw. A step of size 1 is a quarter turn.
+    """
+
+    needs_gradients, target_acceptance = True, 0.75
+    on_operator, on_problem = Lengths(16, 100, 1000), Lengths(4, 60, 400)
+    subchain, subchain_warmup = 4, 40
+    _leaps = 1
+
+    def first_size(self) -> float:
+        return 0.25
+
+    def tune(self, sizes: Tensor) -> None:
+        """Set the most leaps of a step: one quarter turn for a Gaussian, and up to four of them.
+
+        Where leaps must be small the posterior is bent, and longer than its Hessian says.
+        """
+        self._leaps = min(_MOST_LEAPS, round(4 / float(sizes.median()) - 3))
+
+    def propose(self, state: State, sizes: Tensor) -> tuple[State, Tensor]:
+        labels = self.random.choose(shares := self.gaussians.log_shares(state.x))
+        own = self.gaussians.take(labels)
+        # Sizes vary, so that a chain gets out of a place that is narrower than most.
+        angle = (math.pi / 2 * sizes * (1.25 - self.random.uniform(sizes) ** 3))[:, None]
+        cosine, sine, half = angle.cos(), angle.sin(), angle / 2
+        velocity = own.power(self.random.normal(state.x), -0.5)
+        before, passed = _energy(own, state, velocity) - picked(shares, labels), state.misfit
+        force = _force(own, state)
+        for _ in range(1 + self.random.host.integers(self._leaps)):
+            offset, velocity = state.x - own.centres, velocity.addcmul(half, force)
+            state = self.state(own.centres.addcmul(cosine, offset).addcmul_(sine, velocity))
+            force, passed = _force(own, state), passed + state.misfit
+            velocity = (cosine * velocity).addcmul_(sine, offset, value=-1).addcmul_(half, force)
+        after = _energy(own, state, velocity) - picked(self.gaussians.log_shares(state.x), labels)
+        return state, torch.where(passed.isfinite(), before - after, -torch.inf)
+
+
+def _force(own: Gaussians, state: State) -> Tensor:
+    return state.x - own.centres - own.power(state.gradient + state.x, -1.0)
+
+
+def _energy(own: Gaussians, state: State, velocity: Tensor) -> Tensor:
+    return state.cost + (velocity * own.power(velocity, 1.0)).sum(dim=1) / 2
