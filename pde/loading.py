@@ -29,8 +29,14 @@ def load_problem(name: str, /, **settings: Any) -> Any:
     `settings` are the function's keyword arguments and the fields of `SolverSettings`. A
     `hippylib.Model` comes back wrapped as a model. The result's `origin` has all resolved settings.
 
+        >>> load_problem("line", cells=4).parameters
+        Space([<Part m: a field of 25 values>])
+
     With `ranks_per_sample`, a function that takes `comm` gets a group of so many MPI ranks. All
     ranks of the job then load the problem, and pass it to `generate` or `check_model`.
+
+        >>> load_problem("line", cells=4).parameters
+        Space([<Part m: a field of 25 values>])
     """
     return build_problem(name, settings)
 
@@ -150,7 +156,7 @@ def _describe_value(value: Any) -> Any:
 
 
 def _as_model(built: Any, label: str) -> Any:
-    if (hippylib := sys.modules.get("hippylib")) and isinstance(built, hippylib.Model):
+    if "hippylib" in sys.modules and hasattr(built, "solveFwdIncremental"):
         from dinokit.pde.adapters.hippylib_model import HippylibModel
 
         return HippylibModel(built)

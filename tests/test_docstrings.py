@@ -12,7 +12,8 @@ MODULES = [
     ".".join(("dinokit", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__")
     for part in PARTS
     for path in sorted((ROOT / part).rglob("*.py"))
-    if ">>> " in path.read_text()
+    # The adapter's example runs with the other tests that need legacy FEniCS.
+    if ">>> " in path.read_text() and path.name != "hippylib_model.py"
 ]
 
 

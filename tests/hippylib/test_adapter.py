@@ -21,7 +21,7 @@ EXAMPLE = f"{ROOT}/examples/hippylib_poisson.py:model"
 def test_values_and_prior_match_the_reference(preset, cells):
     model = HippylibModel(getattr(hippylib_presets, preset)(cells))
     variance = check_against_reference(model, preset, cells)
-    covariance = model.describe().apply_covariance(np.eye(len(variance)))
+    covariance = model.describe().prior.apply_covariance(np.eye(len(variance)))
     assert relative(covariance.diagonal(), variance) < 1e-9
 
 
@@ -73,7 +73,7 @@ def test_derivatives_and_old_linearizations():
 def test_samples_have_the_described_covariance():
     model, rng = load_problem(EXAMPLE, cells=2), np.random.default_rng(0)
     samples = np.array([model.prior.sample(rng) for _ in range(4000)])
-    assert relative(np.cov(samples.T), model.describe().apply_covariance(np.eye(9))) < 0.08
+    assert relative(np.cov(samples.T), model.describe().prior.apply_covariance(np.eye(9))) < 0.08
 
 
 def test_the_whole_state(tmp_path):
