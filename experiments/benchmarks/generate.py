@@ -1,4 +1,7 @@
-"""Milliseconds for one sample with its whole Jacobian, beside plain FEniCSx and hIPPYlib."""
+"""Milliseconds for one sample with its whole Jacobian, beside plain FEniCSx and hIPPYlib.
+
+On `tumor`, hIPPYlib takes a single gradient in place of the Jacobian.
+"""
 
 import itertools
 import json
@@ -8,6 +11,7 @@ import numpy as np
 
 from dinokit.experiments.benchmarks.commands import hippylib_python, run_command, run_dinokit
 from dinokit.experiments.benchmarks.plain_fenicsx import PlainFenicsx
+from dinokit.experiments.benchmarks.plain_steps import PlainSteps
 from dinokit.experiments.benchmarks.timing import Row, median_seconds
 from dinokit.pde import load_problem
 
@@ -16,16 +20,22 @@ _OTHERS = [("convection", 48), ("hyperelasticity", 24), *(("wells", n) for n in 
 
 
 def run(*, quick: bool = False) -> list[Row]:
-    """Time the whole command on both presets, then the library on other problems and meshes."""
+    """Time the whole command on three presets, then the library on other problems and meshes."""
     if quick:
-        return [_command_row("line", 8, 10, rounds=2), _library_row("convection", 8, rounds=2)]
+        rows = [_library_row(name, 8, rounds=2) for name in ("convection", "tumor")]
+        return [_command_row("line", 8, 10, rounds=2), *rows]
     rows = [_command_row(name, *size, rounds=20) for name, size in _PRESETS.items()]
+    rows += [_command_row("tumor", 32, 100, rounds=3)]
     return rows + [_library_row(name, n, rounds=3 if n > 64 else 15) for name, n in _OTHERS]
 
 
 def _library_row(name: str, cells: int, *, rounds: int) -> Row:
     problem = load_problem(name, cells=cells)
-    plain = PlainFenicsx(problem, symmetric=name != "convection")
+    plain = (
+        PlainSteps(problem)
+        if name == "tumor"
+        else PlainFenicsx(problem, symmetric=name != "convection")
+    )
     fields = [problem.prior.sample(np.random.default_rng(seed)) for seed in range(rounds + 1)]
     for_us, for_peer = itertools.cycle(fields), itertools.cycle(fields)
     contenders = {

@@ -13,6 +13,22 @@ from dinokit.pde import Problem
 PETSc: Any = _PETSc
 
 
+def newton_with_mumps(
+    form: ufl.Form, u: fem.Function, conditions: list[Any], *, symmetric: bool
+) -> petsc.NonlinearProblem:
+    """Return FEniCSx's Newton solver with a direct linear solver."""
+    options = {
+        "snes_rtol": 1e-8,
+        "snes_error_if_not_converged": True,
+        "ksp_type": "preonly",
+        "pc_type": "cholesky" if symmetric else "lu",
+        "pc_factor_mat_solver_type": "mumps",
+    }
+    return petsc.NonlinearProblem(
+        form, u, bcs=conditions, petsc_options_prefix="plain_", petsc_options=options
+    )
+
+
 class PlainFenicsx:
     """`NonlinearProblem` with MUMPS, then one block solve for all adjoints.
 
@@ -24,20 +40,7 @@ class PlainFenicsx:
         self._u, self._m = fem.Function(problem.state_space), fem.Function(problem.parameter_space)
         form = problem.residual(self._u, self._m, ufl.TestFunction(problem.state_space))
         self._conditions, self._observe = list(problem.dirichlet), problem.observation.matrix
-        options = {
-            "snes_rtol": 1e-8,
-            "snes_error_if_not_converged": True,
-            "ksp_type": "preonly",
-            "pc_type": "cholesky" if symmetric else "lu",
-            "pc_factor_mat_solver_type": "mumps",
-        }
-        self._newton = petsc.NonlinearProblem(
-            form,
-            self._u,
-            bcs=self._conditions,
-            petsc_options_prefix="plain_",
-            petsc_options=options,
-        )
+        self._newton = newton_with_mumps(form, self._u, self._conditions, symmetric=symmetric)
         self._coupling_form = fem.form(ufl.derivative(form, self._m))
         self._coupling = petsc.create_matrix(self._coupling_form)
         loads = self._observe.T.toarray(order="F")
