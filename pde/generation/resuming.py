@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dinokit.data import Dataset, DatasetError, Prior, Space
+from dinokit.data import Dataset, DatasetError, Model, Prior, Space
 from dinokit.data.store.dataset import join_shards
 from dinokit.data.store.hdf5 import DamagedFileError
 from dinokit.data.store.header import Header
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _REMEDY = "Repeat the earlier command, or give another --out."
 _SAME_SOLUTION = 1e-6  # Other processors and other solvers agree more closely than this.
 _SECONDS_TO_RECOVER = 0.2
+_LOOKED_AT = 64
 _ABANDONED_SECONDS = 3600  # Another job may still be writing a younger file.
 
 
@@ -98,7 +99,7 @@ def intact_samples(folder: Path, header: Header, wanted: range, comm: Any) -> Da
 
 
 def require_same_samples(data: Dataset, sampler: Sampler) -> None:
-    """Solve a stored sample again, which finds an edited problem file whatever its settings say."""
+    """Solve stored samples again, which finds an edited problem file whatever its settings say."""
     if len(data) == 0:
         return
     supplied = sampler.supplied
@@ -111,12 +112,32 @@ def require_same_samples(data: Dataset, sampler: Sampler) -> None:
                     f"Sample {index} in {data.path} has another parameter than it would get now: "
                     f"the prior or the parameter file has changed. {_REMEDY}"
                 )
-    value = np.asarray(sampler.model.linearize(data.parameters[0]).value)
-    if not _same_parts(data.description.outputs, data.outputs[0], value):
-        raise DatasetError(
-            f"Sample {data.indices[0]} in {data.path} has other outputs than the problem gives "
-            f"now: its code, its data or its solver's accuracy has changed. {_REMEDY}"
-        )
+    some = data.subset(np.arange(min(len(data), _LOOKED_AT)))
+    parameters, outputs = some.parameters[:], some.outputs[:]
+    rows = {0}
+    if data.header.physics is None:  # An edited cap or threshold shows only in extreme samples.
+        rows |= {int(parameters.max(axis=1).argmax()), int(parameters.min(axis=1).argmin())}
+    for row in sorted(rows):
+        if not _solves_to(sampler.model, parameters[row], outputs, row, data.description.outputs):
+            raise DatasetError(
+                f"Sample {some.indices[row]} in {data.path} has other outputs than the problem "
+                f"gives now: its code, its data or its solver's accuracy has changed. {_REMEDY}"
+            )
+
+
+def _solves_to(model: Model, m: np.ndarray, outputs: np.ndarray, row: int, space: Space) -> bool:
+    """Compare each part in its own unit, or each entry if nobody has said what the parts are."""
+    value = np.asarray(model.linearize(m.copy()).value)
+    if value.shape != outputs[row].shape:
+        return False
+    sizes, gaps = np.abs(outputs).max(axis=0), np.abs(value - outputs[row])
+    if not space.is_anonymous:
+        sizes = space.join({name: own.max() for name, own in space.split(sizes).items()})
+    if (gaps <= _SAME_SOLUTION * sizes).all():
+        return True
+    # An output that is zero holds only rounding, which changes with the last digits of m.
+    rounding = np.abs(model.linearize(m * (1 + 1e-12)).value - value) > _SAME_SOLUTION * sizes
+    return bool(((gaps <= _SAME_SOLUTION * sizes) | rounding).all())
 
 
 def _same_parts(space: Space, stored: np.ndarray, new: np.ndarray) -> bool:

@@ -3,11 +3,12 @@
 import errno
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from dinokit.data import DatasetError, DinokitError, InputError, open_dataset
+from dinokit.data import DatasetError, DinokitError, IndependentPrior, InputError, open_dataset
 from dinokit.pde import GenerationSettings, generate, load_problem
 from reference import relative
 from toy import Toy
@@ -157,3 +158,17 @@ def test_supplied_parameters_in_any_node_order(tmp_path):
     np.savez(file, parameters=fields + 1)
     with pytest.raises(DatasetError, match="parameter file has changed"):
         generate(model, tmp_path / "data", samples=4, settings=settings)
+
+
+@pytest.mark.parametrize("edit", [{"unit": 2e-12}, {"cap": 1.5}])
+def test_a_model_without_a_fingerprint_cannot_hide_an_edit(tmp_path, edit):
+    def build(unit=1e-12, cap=np.inf):
+        def linearize(m):
+            return SimpleNamespace(value=np.array([1e6 * min(m[0], cap), unit * m[0]]))
+
+        return SimpleNamespace(prior=IndependentPrior(), linearize=linearize)
+
+    data = generate(build(), tmp_path, samples=40, jacobians="none")
+    assert data.parameters[0] < 1.5 < data.parameters[:].max()
+    with pytest.raises(DatasetError, match="other outputs"):
+        generate(build(**edit), tmp_path, samples=41, jacobians="none")
