@@ -219,7 +219,7 @@ def _jacobians(
         if len(used) == 2 and stored.shape == used[1].shape + used[0].shape[1:]:
             return LazyArray(shape, stored.dtype, lambda rows: stored[rows].reshape(-1, *shape[1:]))
         return shaped(arrays, settings.jacobians, *shape)
-    are_flat = all(len(own.lengths) == 1 for own in used)
+    are_flat = all(len(own.lengths) == 1 and "x" not in own.letters for own in used)
     for name, own in arrays.shapes.items():
         is_like = (are_flat and len(own) == 3) or (
             len(own) > 2 and math.prod(own) == math.prod(shape)

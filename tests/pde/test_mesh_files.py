@@ -14,11 +14,18 @@ from dolfinx import fem
 from mpi4py import MPI
 
 from dinokit.data import InputError
+from dinokit.data.readers import meshes
 from dinokit.pde import read_mesh
 
 SQUARE = np.array([[0.0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0], [0.5, 0.5, 0]])
 FAN = ("triangle", np.array([[0, 1, 4], [1, 2, 4], [2, 3, 4], [3, 0, 4]]))
 CUBE = np.array([(x, y, z) for z in (0.0, 1) for x, y, _ in SQUARE[:4]])
+
+
+@pytest.fixture(autouse=True)
+def few_processes(monkeypatch):
+    """Only Gmsh's files, which need it, take the time to start a process of their own."""
+    monkeypatch.setattr(meshes, "_HARMLESS", (*meshes._HARMLESS, ".xdmf", ".exo", ".txt"))
 
 
 @pytest.fixture
