@@ -15,7 +15,7 @@ from dinokit.data.noise import Noise, spelt_noise
 from dinokit.data.readers import units
 from dinokit.data.readers.arrays import is_table
 from dinokit.data.readers.observed_arrays import array_tables, covariance_in, flat_table
-from dinokit.data.readers.placing import at_given_points, at_named_points, place
+from dinokit.data.readers.placing import at_given_points, at_named_points, place, undivided
 from dinokit.data.readers.points import read_points
 from dinokit.data.readers.readings import RELATIVE, Layout, Readings
 from dinokit.data.readers.tables import Table
@@ -106,7 +106,7 @@ def _is_same(source: Path | None, path: Path) -> bool:
 
 def _with_sensors(outputs: Space | int, sensors: Any) -> tuple[Space, dict[str, np.ndarray]]:
     """Return the outputs as a space, and the point of each sensor that a file names."""
-    space = outputs if isinstance(outputs, Space) else Space([Part("q", outputs)], True)
+    space = undivided(outputs) if isinstance(outputs, Space) else Space([Part("q", outputs)], True)
     if isinstance(sensors, str | os.PathLike):
         known = [p.shape[1] for part in space if (p := (part.nodal or part).points) is not None]
         if not known:
@@ -115,14 +115,11 @@ def _with_sensors(outputs: Space | int, sensors: Any) -> tuple[Space, dict[str, 
         if names is None:
             raise InputError(f"{sensors} names no sensors. Give each its own name, in a column.")
         return space, dict(zip(names, places, strict=True))
-    points = space.coordinates if sensors is None else np.asarray(sensors, dtype=np.float64)
-    if points is not None and len(points) != space.size:
+    if sensors is None or not space.is_anonymous:
+        return space, {}
+    if len(points := np.asarray(sensors, dtype=np.float64)) != space.size:
         raise InputError(f"There are {len(points)} sensors for {space.size} outputs.")
-    # Training may have split one unnamed quantity into parts, which a file cannot know.
-    if points is not None and space.is_anonymous and not space.has_fields:
-        return Description(output_coordinates=points).sized(1, 1).outputs, {}
-    is_split = space.is_anonymous and len(space.parts) > 1
-    return Space([Part("q", space.size)], True) if is_split else space, {}
+    return Description(output_coordinates=points).sized(1, 1).outputs, {}
 
 
 def _layouts(

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from dinokit.data.readers.arrays import Arrays, is_table, open_arrays
 from dinokit.data.readers.fields import FIELD_SUFFIXES, read_fields
 from dinokit.data.readers.headings import LABELS, split_number, words
 from dinokit.data.readers.matching import label_numbers, match_points
-from dinokit.data.readers.placing import place
+from dinokit.data.readers.placing import place, undivided
 from dinokit.data.readers.points import coordinate_columns, matching_columns
 from dinokit.data.readers.readings import Layout
 from dinokit.data.readers.tables import Column, Table
@@ -48,7 +49,7 @@ def open_parameter_rows(
         ...     rows[1]
         array([3., 4., 6.])
     """
-    path, space = Path(path), parameters if isinstance(parameters, Space) else None
+    path, space = Path(path), undivided(parameters) if isinstance(parameters, Space) else None
     if isinstance(parameters, int):
         space = Space([Part("m", parameters, nodes)], is_anonymous=True)
     nodes = nodes if space is None else space.coordinates
@@ -95,25 +96,23 @@ def _from_arrays(arrays: Arrays, space: Space | None, name: str | None) -> LazyA
     if name or space is None or space.is_anonymous or arrays.find(*space.names) is None:
         remedy = "Choose one with --array."
         return arrays.pick(*([name] if name else [*_NAMES, *arrays.lone_name()]), remedy=remedy)
-    parts = {}
+    parts, orders = {}, {}
     for part in space:
         own = arrays.pick(part.name, remedy=f"Give an array for each of {space.names}.")
-        parts[part.name] = _as_rows(own, Space([_alone(part)]), arrays.path)
+        # A grid is laid out as in the whole vector, and a flat array as `Space.split` gives it.
+        ranks = np.argsort(np.argsort(part.entries))
+        orders[part.name] = np.sort(ranks) if own.shape[-1] == part.size else ranks
+        alone = Space([replace(part, entries=orders[part.name])])
+        parts[part.name] = _as_rows(own, alone, arrays.path)
     if len(counts := {len(rows) for rows in parts.values()} - {1}) > 1:
         raise InputError(f"The parts in {arrays.path} have {sorted(counts)} samples. Give as many.")
 
     def read(rows: np.ndarray) -> np.ndarray:
-        return space.join({name: own[rows % len(own)] for name, own in parts.items()})
+        return space.join(
+            {name: own[rows % len(own)][:, orders[name]] for name, own in parts.items()}
+        )
 
     return LazyArray((max(counts, default=1), space.size), np.dtype(np.float64), read)
-
-
-def _alone(part: Part) -> Part:
-    """The part as the only one of a space, with its entries in the same order."""
-    return Part(**{k: vars(part)[k] for k in _LAYOUT}, entries=np.argsort(np.argsort(part.entries)))
-
-
-_LAYOUT = "name", "size", "points", "components", "axes", "times", "experiments"
 
 
 def _from_table(table: Table, space: Space | None, name: str | None) -> tuple[np.ndarray, Any]:

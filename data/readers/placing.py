@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from dinokit.data.description import Description
 from dinokit.data.readers import units
 from dinokit.data.readers.headings import LABELS
 from dinokit.data.readers.matching import label_numbers, nearest, positions
@@ -54,6 +55,13 @@ def place(groups: Sequence[Readings], space: Space, *, spread: bool = False) -> 
         values[entries], named[entries] = readings.values[rows], readings.units[rows]
         lines[entries] = readings.lines[rows]
     return values, named
+
+
+def undivided(space: Space) -> Space:
+    """Join the parts that training has made of one unnamed quantity, which a file cannot know."""
+    if not space.is_anonymous or len(space.parts) == 1:
+        return space
+    return Description(output_coordinates=space.coordinates).sized(1, space.size).outputs
 
 
 def at_named_points(readings: Readings, points: Mapping[str, np.ndarray]) -> Readings:

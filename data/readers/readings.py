@@ -247,7 +247,9 @@ class Layout:
         text = text.strip(" _-:,.()[]@/")
         vectors = [part for part in self._space if (part.nodal or part).components > 1]
         axis = re.fullmatch(r"(?:(.*)[ _:.(\[-]|([a-z])?)([xyz])|([uvw])", text)
-        if vectors and axis and text not in self._names:
+        if text in ("re", "real", "im", "imag") and {p.components for p in vectors} == {2}:
+            keys["component"], text = "x" if text[0] == "r" else "y", ""  # Of a complex number.
+        elif vectors and axis and text not in self._names:
             keys["component"] = axis[3] or axis[4]
             text = prefix if (prefix := axis[1] or "") in self._names else ""
             keys |= {"part": vectors[0].name} if len(vectors) == 1 < len(parts) else {}

@@ -30,7 +30,7 @@ class Observation(Protocol):
 
 
 class Sensors:
-    """The state at some `points`: an array (n, dimension), or a CSV file with columns x, y, z.
+    """The state at some `points`: an array (n, dimension), or a table with columns x, y, z.
 
     Each sensor gives all components of the state in turn, or those of one `subspace`, given by its
     number or its name. The readings of each part of the state are a part of the output.
@@ -59,7 +59,7 @@ class Sensors:
         """Return the map to the readings, or raise for a sensor outside the mesh."""
         variables = Variables.of(variables)
         state = variables.state
-        points = self._read(state.space.mesh.geometry.dim)
+        points, labels = self._read(state.space.mesh)
         if ((cells := locate(state.space.mesh, points)) < 0).any():
             place = ", ".join(f"{x:.10g}" for x in points[cells.argmin()])
             raise InputError(
@@ -69,39 +69,39 @@ class Sensors:
         if self._of is not None:
             named, forms = components_of(self._of, variables, name)
             sizes = [len(own) for own in named.values()]
-            parts = _readings(list(named), sizes, points)
+            parts = _readings(list(named), sizes, points, labels)
             places = reference_points(state.space.mesh, points, cells)
             scalars = [one for own in named.values() for one in own]
             return Nonlinear(None, parts, forms, [PointOutputs(scalars, variables, cells, places)])
         pieces = state.select(self._subspace)[0]
         sizes = [piece.space.value_size for piece in pieces]
-        parts = _readings(_names(name, state, pieces), sizes, points)
+        parts = _readings(_names(name, state, pieces), sizes, points, labels)
         identity = sparse.eye_array(state.size, format="csr")
         rows = [point_values(piece.space, points, cells) @ identity[piece.dofs] for piece in pieces]
         order = np.argsort(np.hstack([part.entries for part in parts]))
         found = Discretized(sparse.vstack(rows, format="csr")[order], parts)
         return found.of_complex_state() if state.is_complex else found
 
-    def _read(self, dimension: int) -> np.ndarray:
-        given = self._points
+    def _read(self, mesh: Any) -> tuple[np.ndarray, tuple[str, ...] | None]:
+        """Return the points, and their names if a file has them."""
+        given, dimension = self._points, mesh.geometry.dim
         if isinstance(given, str | os.PathLike):
-            points, source = read_points(given, dimension)[0], f" in {given}"
-        else:
-            try:
-                points, source = np.array(given, dtype=np.float64), ""
-            except TypeError, ValueError:
-                raise InputError("The sensors must be equally long rows of numbers.") from None
-        if points.ndim == 2 and dimension < points.shape[1] == 3 and not source:
+            nodes = mesh.geometry.x if mesh.comm.size == 1 else None
+            return read_points(given, dimension, within=nodes)
+        try:
+            points = np.array(given, dtype=np.float64)
+        except TypeError, ValueError:
+            raise InputError("The sensors must be equally long rows of numbers.") from None
+        if points.ndim == 2 and dimension < points.shape[1] == 3:
             points = points if points[:, dimension:].any() else points[:, :dimension]
         if points.ndim != 2 or points.shape[1] != dimension or len(points) == 0:
             raise InputError(
-                f"The sensors{source} have the shape {points.shape}. They must be one row of "
-                f"{dimension} coordinates for each sensor. In a file with more columns, head the "
-                f"coordinates {', '.join('xyz'[:dimension])}."
+                f"The sensors have the shape {points.shape}. They must be one row of {dimension} "
+                "coordinates for each sensor."
             )
         if not np.isfinite(points).all():
             raise InputError("A sensor's coordinates are NaN or infinite.")
-        return points
+        return points, None
 
 
 class Functionals:
@@ -189,12 +189,14 @@ def _require_one(subspace: Any, of: Any) -> None:
         raise InputError("Give `subspace` or `of`, not both: `of` gets the whole state.")
 
 
-def _readings(names: list[str], sizes: list[int], points: np.ndarray) -> list[Part]:
+def _readings(
+    names: list[str], sizes: list[int], points: np.ndarray, labels: tuple[str, ...] | None
+) -> list[Part]:
     """Return the parts of outputs in which each point gives all its values in turn."""
     numbers = np.arange(len(points) * sum(sizes)).reshape(len(points), -1)
     blocks = np.split(numbers, np.cumsum(sizes)[:-1], axis=1)
     return [
-        Part(name, block.size, points, block.shape[1], entries=block.ravel())
+        Part(name, block.size, points, block.shape[1], entries=block.ravel(), labels=labels)
         for name, block in zip(names, blocks, strict=True)
     ]
 

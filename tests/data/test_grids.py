@@ -65,6 +65,16 @@ def test_each_value_keeps_its_place(tmp_path, axes):
     assert found == pytest.approx(3e6 * (T + 2.5 - 0.6))
 
 
+def test_predictions_take_the_layout_that_was_imported(tmp_path):
+    np.savez(path := tmp_path / "a.npz", a=(a := RNG.random((3, 10, 12, 4))), t=T)
+    space = import_dataset(
+        path, tmp_path / "out", parameters="a", outputs="a"
+    ).description.parameters
+    for name in (None, "a"):
+        with open_parameter_rows(path, space, array=name) as rows:
+            assert np.array_equal(rows[:], a.reshape(3, -1))
+
+
 def test_a_column_for_each_sample(tmp_path):
     arrays = {
         "parameters": (m := RNG.random((10, 7))),

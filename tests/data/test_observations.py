@@ -166,6 +166,7 @@ def test_a_time_that_the_model_lacks(read):
         "sensor,velocity:1,velocity:0,pressure\n2,4,3,6\n1,2,1,5\n",
         "part,sensor,value\npressure,2,6\npressure,1,5\n"
         "velocity,2,3\nvelocity,2,4\nvelocity,1,1\nvelocity,1,2\n",
+        "sensor,velocity imag,velocity_re,pressure\n2,4,3,6\n1,2,1,5\n",
         "1\n2\n3\n4\n5\n6\n",
     ],
 )

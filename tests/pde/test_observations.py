@@ -33,6 +33,10 @@ def test_a_sensor_outside_the_mesh_is_named(plane, point):
 def test_sensors_from_a_file_go_by_column_name(plane, tmp_path):
     (file := tmp_path / "sensors.csv").write_text("name,Y,X\nwell a,0.5,0.1\nwell b,0.25,1\n")
     assert observe(Sensors(file), plane) == pytest.approx([1.1, 1.5])
+    assert Sensors(file).discretize(plane.function_space).parts[0].labels == ("well a", "well b")
+    file.write_text("x (mm),y (mm)\n500,100\n")
+    with pytest.raises(InputError, match="in mm, and the mesh seems to be in metres"):
+        observe(Sensors(file), plane)
 
 
 def test_functionals(plane):
