@@ -59,6 +59,7 @@ dependencies:
       - tokenizers
       - momo-opt
       - pytorch-optimizer
+      - neuraloperator
       - onnx
       - onnxruntime
       - onnxscript

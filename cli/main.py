@@ -14,7 +14,15 @@ if TYPE_CHECKING:
 _EXTRA_OF = {
     "operators": ("torch", "arviz_stats", "umbridge", "aiohttp"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
-    "experiments": ("sklearn", "torchvision", "PIL", "tokenizers", "filelock", "pytorch_optimizer"),
+    "experiments": (
+        "sklearn",
+        "torchvision",
+        "PIL",
+        "tokenizers",
+        "filelock",
+        "pytorch_optimizer",
+        "neuralop",
+    ),
     "pde": ("numba", "llvmlite", "sksparse", "netCDF4", "requests"),
     "cli": (
         *("typer", "rich", "matplotlib", "numpy", "scipy", "h5py", "pydantic", "pydantic_core"),

@@ -13,7 +13,7 @@ from dinokit.cli.output.display import say, show_rows
 
 _NAMES = (
     *("generate", "scaling", "step", "train", "accuracy", "optimizers", "infer", "sizes"),
-    *("update", "curvature", "newton"),
+    *("operators", "update", "curvature", "newton"),
 )
 
 

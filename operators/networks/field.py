@@ -36,7 +36,7 @@ class FieldNetwork(Network):
 
     @classmethod
     def defaults_for(cls, samples: int, recipe: str) -> Mapping[str, Any]:
-        passes = (4_000 if recipe == "fast" else 24_000) * (samples / 125) ** 0.4
+        passes = (2_000 if recipe == "fast" else 12_000) * (samples / 125) ** 0.7
         return {
             **cls.defaults,
             "epochs": max(1, round(passes / samples)),

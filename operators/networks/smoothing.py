@@ -8,7 +8,7 @@ from dinokit.data import Space
 from dinokit.data.transfer import lumped
 from dinokit.operators.networks.sites import channels_of, is_spread_out, unit_box
 
-_COARSEST = 4  # Boxes along each axis.
+_COARSEST = 8  # Boxes along each axis.
 
 
 class Smoothing(nn.Module):

@@ -14,6 +14,7 @@ import pytest
         ("optimizers", "dinokit SOAP update ms"),
         ("infer", "vmap(jacrev) ms"),
         ("sizes", "small"),
+        ("operators", "mean relative error"),
     ],
 )
 def test_a_benchmark_runs_at_its_quick_size(command, name, column):
