@@ -17,7 +17,7 @@ from dinokit.cli.main import application
 
 DOCS = Path(__file__).parent
 NAVIGATION = {
-    "Start": ["Quick start <self>", "install", "Tutorial <tutorial>", "tutorial-tumor"],
+    "Start": ["Quick start <self>", "install", "Tutorial <tutorial>", "gallery", "tutorial-tumor"],
     "Operators": [
         "Presets and your own PDE <problems>",
         "parts",

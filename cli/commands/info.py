@@ -16,6 +16,9 @@ def info(
     verify: Annotated[
         bool, Option("--verify", help="Read every shard of a dataset and test its checksums.")
     ] = False,
+    plot: Annotated[
+        Path | None, Option(help="Draw one sample of a dataset in this PNG file.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Describe a dataset or a model."""
@@ -23,12 +26,28 @@ def info(
     from dinokit.data.store.header import HEADER_NAME
 
     if (path / HEADER_NAME).exists() or any(path.glob("shard-*.h5")):
+        if plot is not None:
+            _plot_sample(path, plot)
         _describe_dataset(path, verify, as_json)
+    elif plot is not None:
+        raise InputError(f"--plot draws a sample of a dataset, and {path} holds none.")
     elif path.is_file() or any(path.glob("*.safetensors")) or (path / "model").is_dir():
         show_record(_model_record(path), as_json=as_json)
     else:
         cause = "holds neither a dataset nor a model" if path.exists() else "does not exist"
         raise InputError(f"{path} {cause}. Give the --out of `dinokit generate` or `train`.")
+
+
+def _plot_sample(path: Path, picture: Path) -> None:
+    from dinokit.cli.output.part_plots import sample_figure
+    from dinokit.data import InputError, open_dataset
+    from dinokit.data.support.figures import write_figure
+
+    if picture.suffix.lower() != ".png":
+        raise InputError(f"--plot writes a PNG file. Give a name that ends in .png, not {picture}.")
+    if not len(data := open_dataset(path)):
+        raise InputError(f"{path} has no solved sample to draw. Generate some first.")
+    write_figure(sample_figure(data), picture)
 
 
 def _describe_dataset(path: Path, verify: bool, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """Drawing the parts of a space, each in its own panel and its own unit."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import scipy
 from matplotlib.figure import Figure
 
-from dinokit.data import Part, Space
+from dinokit.data import Dataset, Part, Space
 from dinokit.data.support.figures import panels
 
 _PARTS_SHOWN = 8
@@ -29,6 +30,40 @@ def parts_figure(
     for axes, (part, title) in zip(every, cells, strict=True):
         heading = title if len(space.parts) == 1 else f"{title}: {part.name}"
         draw_part(axes, part, vectors[title][part.entries], heading, sensors)
+    return figure
+
+
+def sample_figure(data: Dataset) -> Figure:
+    """Draw each part of one parameter, of its state if one was kept, and else of its outputs.
+
+    Readings in time are drawn beside the state.
+    """
+    about, example = data.description, data.header.example
+    m, state = data.parameters[0], None
+    if (
+        example is not None
+        and about.state is not None
+        and about.state.size == len(example["state"])
+    ):
+        m, state = example["parameter"], about.state.split(example["state"])
+    shown: list[tuple[Part, np.ndarray, str, Space | None]]
+    shown = [
+        (p, m[p.entries], f"The parameter {p.name}", None) for p in shown_parts(about.parameters)
+    ]
+    if state is not None and about.state is not None:
+        shown += [
+            (p, state[p.name], f"The state {p.name}", about.outputs)
+            for p in shown_parts(about.state)
+        ]
+    is_first = np.array_equal(m, data.parameters[0])
+    for part in shown_parts(about.outputs):
+        if state is None or (is_first and part.times is not None and not part.is_field):
+            shown += [(part, data.outputs[0][part.entries], f"The output {part.name}", None)]
+    figure, row = panels(min(len(shown), 4), math.ceil(len(shown) / 4))
+    for axes in row[len(shown) :]:
+        axes.remove()
+    for axes, drawn in zip(row, shown, strict=False):
+        draw_part(axes, *drawn)
     return figure
 
 

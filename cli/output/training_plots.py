@@ -1,6 +1,5 @@
 """The pictures that `train` and `run` leave."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from dinokit.cli.output.part_plots import draw_part, shown_parts
-from dinokit.data import Dataset, Space
+from dinokit.cli.output.part_plots import sample_figure, shown_parts
+from dinokit.data import Dataset
 from dinokit.data.support.figures import finish, panels, write_figure
 from dinokit.operators import Operator, TrainingResult
 
@@ -25,25 +24,6 @@ def plot_training(folder: Path, data: Dataset, results: Mapping[str, TrainingRes
     if first.test is not None:
         test = data.subset(np.isin(data.indices, first.test.indices))
         write_figure(prediction_figure(test, results), folder / "predictions.png")
-
-
-def sample_figure(data: Dataset) -> Figure:
-    """Each part of one parameter, and of its state or, if no state was kept, of its outputs."""
-    about, example = data.description, data.header.example
-    sides: list[tuple[str, Space, np.ndarray, Space | None]]
-    if example is None or about.state is None or about.state.size != len(example["state"]):
-        sides = [("The parameter", about.parameters, data.parameters[0], None)]
-        sides += [("The output", about.outputs, data.outputs[0], None)]
-    else:
-        sides = [("The parameter", about.parameters, example["parameter"], None)]
-        sides += [("The state", about.state, example["state"], about.outputs)]
-    shown = [(*side, part) for side in sides for part in shown_parts(side[1])]
-    figure, row = panels(min(len(shown), 4), math.ceil(len(shown) / 4))
-    for axes in row[len(shown) :]:
-        axes.remove()
-    for axes, (title, _, values, sensors, part) in zip(row, shown, strict=False):
-        draw_part(axes, part, values[part.entries], f"{title} {part.name}", sensors)
-    return figure
 
 
 def spectrum_figure(operator: Operator) -> Figure:
