@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +19,7 @@ from dinokit.data import InputError
 from dinokit.data.readers.meshes import read_mesh_file
 from dinokit.data.readers.meshes.content import VERTEX_ORDER, Block, Group
 from dinokit.data.readers.meshes.groups import groups_of
+from dinokit.pde.generation.ranks import together
 
 _CELLS = {"line": "interval", "triangle": "triangle", "quad": "quadrilateral"}
 _CELLS |= {"tetra": "tetrahedron", "hexahedron": "hexahedron"}
@@ -43,7 +44,7 @@ class GroupNumbers(dict[str, int]):
 
 
 class TaggedMesh(NamedTuple):
-    """A mesh on this rank alone, with the tags that its file has, or None where it has none.
+    """A mesh with the tags that its file has, or None where it has none.
 
     `tags` has the number of each named group, and `tags.entities(name)` its dimension and members.
 
@@ -65,6 +66,7 @@ def read_mesh(
     facets: str | os.PathLike[str] | None = None,
     *,
     tags: str | Collection[str] | None = None,
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> TaggedMesh:
     """Read a mesh from Gmsh, XDMF, Abaqus, VTK, Medit, Exodus, legacy FEniCS or meshio's others.
 
@@ -76,6 +78,7 @@ def read_mesh(
     - `facets`: a second file with the tags of the facets.
     - `tags`: the name of the cell data that holds the tags, where several arrays could. Give two
       names if cells and facets differ, or `()` for none.
+    - `comm`: the ranks to spread the mesh over, for `ranks_per_sample`. The call is collective.
 
         >>> import meshio
         >>> corners = [(0.0, 0, 0), (1, 0, 0), (1, 1, 0), (0, 1, 0)]
@@ -85,6 +88,8 @@ def read_mesh(
         >>> square.mesh.geometry.dim, sorted(square.cell_tags.values.tolist())
         (2, [4, 7])
     """
+    if comm.size > 1:
+        return _spread(comm, lambda: read_mesh(path, facets, tags=tags))
     content = read_mesh_file(path := Path(path))
     content.join_loose_cells()
     cells, chosen = content.cells(), [tags] if isinstance(tags, str) else tags
@@ -244,6 +249,57 @@ def _find_members(
             dimension, found = (top - 1, facets) if len(facets) else (0, np.flatnonzero(inside))
             pieces[group.name, None, dimension].append(found)
     return {key: np.unique(np.concatenate(found)).astype(np.int32) for key, found in pieces.items()}
+
+
+def _spread(comm: MPI.Intracomm, read: Callable[[], TaggedMesh]) -> TaggedMesh:
+    """Read the mesh on the first rank, and give each rank its cells with their groups."""
+    whole = together(comm, lambda: None if comm.rank else read())
+    shape, degree, width, numbers, by_nodes = comm.bcast(whole and _portable(whole))
+    element = _lagrange(shape, degree, width)
+    nodes, x = np.empty((0, element.dim // width)), np.empty((0, width))
+    if whole is not None:
+        nodes, x = whole.mesh.geometry.dofmaps[0], whole.mesh.geometry.x[:, :width].copy()
+    del whole
+    ghosts = dolfinx.mesh.create_cell_partitioner(dolfinx.mesh.GhostMode.shared_facet, 2)
+    mesh = dolfinx.mesh.create_mesh(comm, nodes.astype(np.int64), ufl.Mesh(element), x, ghosts)
+    top, own = mesh.topology.dim, defaultdict[int, dict[int, np.ndarray]](dict)
+    for dimension, groups in by_nodes.items():
+        known = mesh.geometry.input_global_indices[_corners(mesh, dimension)]
+        ends = np.cumsum([len(known), *map(len, groups.values())])
+        ours, *theirs = np.split(_labels(np.concatenate([known, *groups.values()])), ends[:-1])
+        for number, labels in zip(groups, theirs, strict=True):
+            own[dimension][number] = np.flatnonzero(np.isin(ours, labels)).astype(np.int32)
+    for name, (dimension, _) in numbers._members.items():
+        numbers._members[name] = dimension, own[dimension][numbers[name]]
+    return TaggedMesh(
+        mesh, _mesh_tags(mesh, top, own[top]), _mesh_tags(mesh, top - 1, own[top - 1]), numbers
+    )
+
+
+def _portable(whole: TaggedMesh) -> tuple[Any, ...]:
+    """Return what all ranks need, with each group's entities given by their corners."""
+    mesh, numbers, groups = whole.mesh, whole.tags, defaultdict[int, dict[int, np.ndarray]](dict)
+    for tags in filter(None, (whole.cell_tags, whole.facet_tags)):
+        groups[tags.dim] = {int(number): tags.find(number) for number in np.unique(tags.values)}
+    for name, (dimension, entities) in numbers._members.items():
+        groups[dimension][numbers[name]] = entities
+    for dimension, own in groups.items():
+        corners = _corners(mesh, dimension)
+        own |= {number: corners[entities] for number, entities in own.items()}
+    shape = next(key for key, name in _CELLS.items() if name == mesh.topology.cell_name())
+    return shape, mesh.geometry.cmaps[0].degree, mesh.geometry.dim, numbers, dict(groups)
+
+
+def _corners(mesh: Mesh, dimension: int) -> np.ndarray:
+    """Return the geometry's nodes at the corners of each entity that this rank has."""
+    topology = mesh.topology
+    topology.create_connectivity(dimension, topology.dim)
+    topology.create_connectivity(dimension, 0)
+    vertices = topology.connectivity(topology.dim, 0).array
+    node_of_vertex = np.empty(vertices.max(initial=0) + 1, dtype=np.int64)
+    node_of_vertex[vertices] = mesh.geometry.dofmaps[0][:, : mesh.ufl_cell().num_vertices].ravel()
+    links = topology.connectivity(dimension, 0)
+    return node_of_vertex[links.array.reshape(links.num_nodes, -1)]
 
 
 def _mesh_tags(mesh: Mesh, dimension: int, groups: dict[int, np.ndarray]) -> MeshTags | None:

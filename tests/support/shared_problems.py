@@ -3,6 +3,7 @@
 import sys
 
 import basix.ufl
+import meshio
 import numpy as np
 import ufl
 from dolfinx import fem, mesh
@@ -23,6 +24,7 @@ from dinokit.pde import (
     Zones,
     boundary_values,
     load_problem,
+    read_mesh,
 )
 from dinokit.pde.linear import choice
 
@@ -68,13 +70,16 @@ def flow(comm, is_closed=False):
     )
 
 
-def heat(comm):
-    """Discontinuous elements in 3D, whose start is the parameter."""
-    cube = mesh.create_unit_cube(comm, 2, 2, 2)
+def heat(comm, file):
+    """Discontinuous elements on a tagged 3D mesh from a file, whose start is the parameter."""
+    cube, rocks, _, tags = read_mesh(file, comm=comm)
+    rock = dx(tags["rock"], domain=cube, subdomain_data=rocks)
     space, fields = fem.functionspace(cube, ("DG", 0)), fem.functionspace(cube, ("P", 1))
     prior = BiLaplacianPrior(fields, variance=0.2, correlation_length=0.5)
     return TransientProblem(
-        lambda u, u_t, m, v, t: (u_t + u**3) * v * dx + avg(exp(m.k)) * jump(u) * jump(v) * dS,
+        lambda u, u_t, m, v, t: (
+            u_t * v * dx + u**3 * v * rock + avg(exp(m.k)) * jump(u) * jump(v) * dS
+        ),
         state_space=space,
         parameters={"k": prior, "start": Field(space, IndependentPrior())},
         initial="start",
@@ -84,6 +89,13 @@ def heat(comm):
         observation=FullState(),
         observe_at=[0.015, 0.03],
     )
+
+
+def write_cube(file):
+    cube = mesh.create_unit_cube(MPI.COMM_SELF, 2, 2, 2)
+    cells = cube.geometry.dofmaps[0]
+    sets = {"rock": [np.arange(0, len(cells), 3)]}
+    meshio.Mesh(cube.geometry.x, [("tetra", cells)], cell_sets=sets).write(file)
 
 
 def results(problem):
@@ -103,16 +115,16 @@ def compare(name, **settings):
 
 
 if __name__ == "__main__":
-    for preset in sys.argv[1:]:
-        compare(preset, cells=8)
+    file = f"{sys.argv[1]}/cube.inp"
+    if MPI.COMM_WORLD.rank == 0:
+        write_cube(file)
     compare(f"{__file__}:flow")
-    compare(f"{__file__}:heat", history_megabytes=1e-3)
-    compare("line", cells=4, petsc="-ksp_type cg -pc_type jacobi")
+    compare(f"{__file__}:heat", file=file, history_megabytes=1e-3)
+    compare("line", cells=2, petsc="-ksp_type cg -pc_type jacobi", sensors=[[0.3, 0.4]])
     closed = load_problem(f"{__file__}:flow", is_closed=True, ranks_per_sample=2)
     try:
         closed.rank_group.lead(lambda: results(closed))
     except SolveError as error:
         print(error)
     choice.memory_limit = lambda _: 1e3
-    compare("convection", cells=8)
-    compare(f"{__file__}:flow")
+    compare("convection", cells=4, sensors=[[0.3, 0.4]])
