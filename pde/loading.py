@@ -29,9 +29,6 @@ def load_problem(name: str, /, **settings: Any) -> Any:
     `settings` are the function's keyword arguments and the fields of `SolverSettings`. A
     `hippylib.Model` comes back wrapped as a model. The result's `origin` has all resolved settings.
 
-        >>> load_problem("line", cells=4).parameters
-        Space([<Part m: a field of 25 values>])
-
     With `ranks_per_sample`, a function that takes `comm` gets a group of so many MPI ranks. All
     ranks of the job then load the problem, and pass it to `generate` or `check_model`.
 
@@ -86,7 +83,7 @@ def build_problem(
         )
     with contextlib.suppress(AttributeError):
         object.__setattr__(model, "origin", {"problem": label, **_recorded(arguments)})
-        object.__setattr__(model, "with_settings", partial(_rebuilt, name, own | solver))
+        object.__setattr__(model, "with_settings", partial(_rebuilt, name, own | rest))
     return model
 
 

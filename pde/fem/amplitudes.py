@@ -40,5 +40,8 @@ class Amplitudes(Numbers):
             columns.append(sparse.csc_array((values * is_felt)[:, None]))
         self._placed = Placed(space, sparse.hstack(columns, format="csr"))
 
+    def space_on(self, mesh: Any) -> fem.FunctionSpace:
+        return self._placed.space
+
     def place(self, mesh: Any) -> Placed:
         return self._placed

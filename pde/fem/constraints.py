@@ -13,6 +13,7 @@ from scipy import sparse
 from dinokit.data import InputError
 from dinokit.pde.fem.assembly import assemble_matrix
 from dinokit.pde.fem.complex_numbers import real_matrix
+from dinokit.pde.fem.distributed import sharing_of
 from dinokit.pde.fem.locating import as_point, locate, point_values
 from dinokit.pde.fem.pieces import pieces_of
 from dinokit.pde.fem.spaces import OfPoints, as_function, own_space
@@ -121,9 +122,10 @@ def zero_mean(
     modes = np.array([as_function(inner, one).x.array for one in weights])
     mass = assemble_matrix(ufl.inner(ufl.TrialFunction(inner), ufl.TestFunction(inner)) * measure)
     means = modes @ mass
-    if not (np.isfinite(means).all() and means.any(axis=1).all()):
+    ranks = sharing_of(inner)
+    if not (ranks.is_finite(means) and np.all(ranks.total(np.count_nonzero(means, axis=1)))):
         raise InputError("A zero mean integrates nothing. Check its `measure` and its `weight`.")
-    return ZeroMean(space, dofs, means, modes / np.abs(modes).max())
+    return ZeroMean(space, dofs, means, modes / max(ranks.gathered(np.abs(modes).max())))
 
 
 def _far_side(mesh: Any, step: np.ndarray) -> np.ndarray:

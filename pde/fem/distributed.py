@@ -1,5 +1,6 @@
 """What the finite-element code needs on a mesh that is spread over several ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -27,6 +28,8 @@ class Postponed:
     kind: type
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
+    then: Callable[[Any], Any] = lambda problem: problem
+    """Makes the model from the problem."""
 
     def make(self, **keywords: Any) -> Any:
         """Return the problem with these keywords."""

@@ -14,6 +14,7 @@ from dinokit.data.model import SolveError
 from dinokit.data.support.limits import LARGEST, require_at_most
 from dinokit.pde.arguments import parameter_vector
 from dinokit.pde.fem.base import WeakFormProblem
+from dinokit.pde.fem.distributed import Postponed
 from dinokit.pde.fem.fingerprints import digest
 from dinokit.pde.fem.known_values import Snapshot, arrays_of, holding, is_among
 from dinokit.pde.fem.solver_settings import SolverSettings
@@ -65,6 +66,11 @@ class Experiments:
         >>> Experiments(rod, [{load: 4.0}, {load: 8.0}]).linearize([2.0]).value.round(9)
         array([1., 2.])
     """
+
+    def __new__(cls, problem: Any = None, experiments: Any = None) -> Any:
+        if isinstance(problem, Postponed):
+            return replace(problem, then=lambda made: cls(made, experiments))
+        return super().__new__(cls)
 
     def __init__(self, problem: WeakFormProblem, experiments: Sequence[Mapping[Any, Any]]) -> None:
         if not isinstance(problem, WeakFormProblem):
@@ -174,7 +180,7 @@ class Experiments:
             pairs = list(zip(arrays, values.values(), strict=True))
             self._experiments.append(Experiment(number, self.problem.sibling(), pairs))
             key = b"".join(own.tobytes() for target, own in values.items() if target in in_matrix)
-            groups[key].append(number)
+            groups[tuple(self.problem.state_space.mesh.comm.allgather(digest(key)))].append(number)
         self._groups = list(groups.values())
 
     def _repeated(self, space: Any) -> Space:

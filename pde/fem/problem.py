@@ -41,8 +41,8 @@ class Problem(WeakFormProblem):
     centre. If it fails, `continuation` leads it there from an easy problem: `{load: 0.0}` gives the
     easy value of a `fem.Constant`, or of a part of m by its name.
 
-    No result depends on an earlier one. The mesh lies on one rank (`MPI.COMM_SELF`), and nothing
-    here is collective.
+    No result depends on an earlier one. The mesh lies on one rank (`MPI.COMM_SELF`), or on the
+    `comm` that `load_problem` passes for `ranks_per_sample`.
 
         >>> from dolfinx import fem, mesh
         >>> from mpi4py import MPI

@@ -10,7 +10,8 @@ from dinokit.data.model import SolveError
 from dinokit.pde.fem.constraints import Constraints
 from dinokit.pde.fem.means import SolverWithMeans, left_out
 from dinokit.pde.linear.choice import choose_solver
-from dinokit.pde.linear.interface import Factor
+from dinokit.pde.linear.interface import Factor, Solver
+from dinokit.pde.linear.multipliers import SolverWithMultipliers
 from dinokit.pde.linear.sharing import Sharing
 
 _LEAST_ACCURACY = 1e-4  # A matrix whose solutions keep fewer digits than this counts as singular.
@@ -37,7 +38,8 @@ class Unknowns:
         free, means, modes = np.flatnonzero(constraints.free), constraints.means, constraints.modes
         if self._ties is not None:
             pattern, self._tying = _tied_pattern(pattern, self._ties)
-        last = free[:0] if modes is None else free[left_out(modes[:, free])]
+        is_shared = sharing.comm is not None
+        last = free[:0] if modes is None or is_shared else free[left_out(modes[:, free])]
         inner = free[np.isin(free, last, invert=True)]
         self.order = order = np.concatenate([inner, last])
         self.sharing = sharing.part(free)
@@ -46,15 +48,23 @@ class Unknowns:
         self.noise = self.sharing.spread(
             np.random.default_rng(0).uniform(-1, 1, self.sharing.owned)
         )
-        self._solver = choose_solver(
-            pattern, inner, petsc, groups=self.groups[: len(inner)], sharing=sharing.part(inner)
-        )
+        self._solver: Solver
         self._means = None
+        if means is not None and is_shared:
+            self._solver = SolverWithMultipliers(
+                pattern, order, means, petsc, self.groups, self.sharing
+            )
+        else:
+            own = self.groups[: len(inner)]
+            self._solver = choose_solver(
+                pattern, inner, petsc, groups=own, sharing=sharing.part(inner)
+            )
         if means is not None and modes is not None:
             means = means if self._ties is None else means @ self._ties
-            self._solver = SolverWithMeans(self._solver, pattern, last, means)
+            if not is_shared:
+                self._solver = SolverWithMeans(self._solver, pattern, last, means)
             means, self._modes = means[:, order], modes[:, order]
-            self._means = np.linalg.solve(means @ self._modes.T, means)
+            self._means = np.linalg.solve(sharing.total(means @ self._modes.T), means)
 
     @property
     def are_tied(self) -> bool:
@@ -86,7 +96,8 @@ class Unknowns:
         """Return x with the zero means that are required of it."""
         if self._means is None:
             return x
-        return x - np.einsum("k,ki->i", np.einsum("ki,i->k", self._means, x), self._modes)
+        amounts = self.sharing.total(np.einsum("ki,i->k", self._means, x))
+        return x - np.einsum("k,ki->i", amounts, self._modes)
 
     def factor(self, values: np.ndarray) -> Tangent:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""

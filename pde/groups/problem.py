@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from dinokit.data import Description, InputError
-from dinokit.pde.fem.base import WeakFormProblem
+from dinokit.data import Description
 from dinokit.pde.groups.group import Group, Handle, group_of
 from dinokit.pde.groups.shares import Outline, Share, fields_in
 
@@ -55,9 +54,8 @@ class GroupProblem:
     def _built(self) -> _Built:
         self.rank_group.require_leader()
         whole = self._build(MPI.COMM_SELF)
-        if not isinstance(whole, WeakFormProblem):
-            raise InputError("`ranks_per_sample` needs a Problem or a TransientProblem.")
-        known, outline = (whole.describe(), whole.fingerprint(), whole.prior), Outline(whole)
+        outline = Outline(whole)
+        known = whole.describe(), whole.fingerprint(), whole.prior
         fields = list(fields_in(whole.prior))
         for prior in fields:
             prior.space, prior.draws = None, _GroupDraws(prior.draws.size)
@@ -114,7 +112,7 @@ class _GroupDraws:
 
 
 def _solve(comm: Any, _: None, share: Share, m: np.ndarray) -> Any:
-    return share.problem.linearize(m)
+    return share.model.linearize(m)
 
 
 def _total(comm: Any, _: None, solution: Any, name: str, *arguments: Any) -> np.ndarray:

@@ -31,9 +31,10 @@ def control(
     gamma: PositiveFloat = 0.1,
     delta: PositiveFloat = 5.0,
     mean: float = -1.0,
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> Problem:
     """-div(exp(m) grad u) + u^3 = sum z_i f_i, with the rates z of 7 x 7 wells as controls."""
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells)
+    square = mesh.create_unit_square(comm, cells, cells)
     space = fem.functionspace(square, ("P", 1))
     centres = itertools.product(np.linspace(0.1, 0.9, 7), repeat=2)
     rates = Control(Amplitudes(space, [_well(*centre) for centre in centres]), bounds=(-4, 4))

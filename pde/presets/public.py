@@ -17,12 +17,14 @@ Cells = Annotated[int, Field(ge=2, le=4096)]
 _MODES = 100
 
 
-def helmholtz(cells: Cells = 100, frequency: PositiveFloat = 1000.0) -> Problem:
+def helmholtz(
+    cells: Cells = 100, frequency: PositiveFloat = 1000.0, comm: MPI.Intracomm = MPI.COMM_SELF
+) -> Problem:
     """-lap u - (frequency / c)^2 u = 0 for the speed c = 20 + tanh(m), driven from the top edge.
 
     It follows de Hoop, Huang, Qian and Stuart (arXiv 2203.13181). m is a sum of 100 cosines.
     """
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells, mesh.CellType.quadrilateral)
+    square = mesh.create_unit_square(comm, cells, cells, mesh.CellType.quadrilateral)
     space = fem.functionspace(square, ("Q", 1))
     driven = mesh.locate_entities_boundary(
         square, 1, lambda x: np.isclose(x[1], 1.0) & (np.abs(x[0] - 0.5) < 0.15 + 1e-9)
@@ -44,12 +46,12 @@ def helmholtz(cells: Cells = 100, frequency: PositiveFloat = 1000.0) -> Problem:
     )
 
 
-def darcy(cells: Cells = 84) -> Problem:
+def darcy(cells: Cells = 84, comm: MPI.Intracomm = MPI.COMM_SELF) -> Problem:
     """-div(exp(m) grad u) = 1 with u = 0 on the boundary, where exp(m) is 3 or 12 in regions.
 
     It follows the paper on the Fourier neural operator (arXiv 2010.08895).
     """
-    space = fem.functionspace(mesh.create_unit_square(MPI.COMM_SELF, cells, cells), ("P", 1))
+    space = fem.functionspace(mesh.create_unit_square(comm, cells, cells), ("P", 1))
 
     def residual(u: Any, m: Any, v: Any) -> ufl.Form:
         return (exp(m) * inner(grad(u), grad(v)) - v) * ufl.dx(degree=2)
@@ -57,12 +59,15 @@ def darcy(cells: Cells = 84) -> Problem:
     std = _deviations(*np.indices((cells + 1, cells + 1)))
     std[0, 0] = 0.0
     i, j = np.rint(space.tabulate_dof_coordinates()[:, :2].T * cells).astype(np.int64)
+    prior = None
+    if comm.size == 1:  # A rank's piece of the mesh needs none.
+        prior = LevelSetPrior(CosinePrior(std, i * (cells + 1) + j), np.log([3, 12]), width=0)
     return Problem(
         residual,
         state_space=space,
         parameter_space=space,
         dirichlet=[boundary_values(space, 0.0, lambda x: np.full(x.shape[1], True))],
-        prior=LevelSetPrior(CosinePrior(std, i * (cells + 1) + j), np.log([3, 12]), width=0),
+        prior=prior,
         observation=FullState(),
     )
 

@@ -22,9 +22,10 @@ def tomography(
     variance: PositiveFloat = 0.5,
     correlation_length: PositiveFloat = 0.5,
     sensors: Points = None,
+    comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> Experiments:
     """-div(exp(m) grad u) = 0, with sines and cosines along the boundary as its current."""
-    square = mesh.create_unit_square(MPI.COMM_SELF, cells, cells)
+    square = mesh.create_unit_square(comm, cells, cells)
     states, parameters = fem.functionspace(square, ("P", 2)), fem.functionspace(square, ("P", 1))
     current = fem.Function(states)
 

@@ -19,7 +19,7 @@ def test_two_ranks_give_what_one_gives(tmp_path):
     words = sys.executable, "-m", "mpi4py", SUPPORT / "shared_problems.py", tmp_path
     done = run(*words, ranks=2, env=SLEEP_WHILE_WAITING)
     done.succeeded()
-    assert done.out.count("same") == 4
+    assert done.out.count("same") == 6
     assert done.out.count("singular") == 2
 
 

@@ -14,6 +14,7 @@ from dinokit.data import IndependentPrior, LogNormalPrior
 from dinokit.pde import (
     BiLaplacianPrior,
     Control,
+    Experiments,
     Field,
     FullState,
     Functionals,
@@ -91,6 +92,23 @@ def heat(comm, file):
     )
 
 
+def waves(comm):
+    """Complex experiments, with an output that is not linear."""
+    space = fem.functionspace(square := mesh.create_unit_square(comm, 3, 3), ("P", 1))
+    k = fem.Constant(square, 1.0)
+    problem = Problem(
+        lambda u, m, v: (inner(grad(u), grad(v)) - k * exp(m) * u * v) * dx + (1j * u - 1) * v * ds,
+        state_space=space,
+        parameter_space=space,
+        prior=IndependentPrior(0.0, 0.1),
+        observation={
+            "u": Sensors([(0.2, 0.7)]),
+            "power": Functionals(lambda u: [abs(u) ** 2 * dx]),
+        },
+    )
+    return Experiments(problem, [{k: 4.0}, {k: 9.0}])
+
+
 def write_cube(file):
     cube = mesh.create_unit_cube(MPI.COMM_SELF, 2, 2, 2)
     cells = cube.geometry.dofmaps[0]
@@ -120,6 +138,8 @@ if __name__ == "__main__":
         write_cube(file)
     compare(f"{__file__}:flow")
     compare(f"{__file__}:heat", file=file, history_megabytes=1e-3)
+    compare(f"{__file__}:waves")
+    compare("tomography", cells=3, patterns=2)
     compare("line", cells=2, petsc="-ksp_type cg -pc_type jacobi", sensors=[[0.3, 0.4]])
     closed = load_problem(f"{__file__}:flow", is_closed=True, ranks_per_sample=2)
     try:
