@@ -1,7 +1,6 @@
 """Choosing a device, and the precision of products on it."""
 
 import copy
-import os
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,17 @@ import torch
 from torch import nn
 
 from dinokit.data import InputError
+from dinokit.data.support.launchers import launch
 
 _WORK_FOR_A_GPU = 2**26  # A CPU core does so many multiplications in the time of a pass's launches.
 _NUMBERS_AT_ONCE = 2**18
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """Return the named device, or a GPU if there is one: under `torchrun`, this process's own."""
+    """Return the named device, or a GPU if there is one.
+
+    That is the one chosen by `torch.cuda.set_device`, or else under a launcher this process's own.
+    """
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(name)
@@ -25,8 +28,11 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         raise InputError(f"Unknown device {name!r}. Give cpu, cuda or cuda:N.")
     if device.type == "cpu":
         return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if (index := device.index) is None:
+        # A launcher may show each process only its own GPU.
+        index = (torch.cuda.current_device() or launch().local_rank) if count > 1 else 0
+    if index >= count:
         raise InputError(
             f"There is no GPU cuda:{index}: torch {torch.__version__} sees {count}. Use --device "
             "cpu, or install a CUDA build of torch."
@@ -38,7 +44,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    is_native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return is_native and torch.backends.mkldnn.is_available()
 
 
 def device_for(operator: Any, rows: int) -> torch.device:

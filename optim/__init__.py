@@ -7,9 +7,13 @@ Each needs the loss as well as its gradient, so a step is:
     optimizer.step()
 """
 
+from . import parts
+from .automatic import AutoNGN
 from .base import LossOptimizer
+from .composed import Composed
 from .dan import DAN, DAN2, NGNDAN, AdaHessian, DiagonalNewton
 from .hugging_face import TrainerMixin
+from .muon import Muon
 from .newton.driver import minimize
 from .newton.glm import GeneralizedLinearModel
 from .newton.line_search import Armijo
@@ -22,6 +26,7 @@ from .sampling.growth import GeometricGrowth, GrowthSchedule, NoiseEstimate, Nor
 from .sampling.hessian_batches import HessianBatches
 from .sampling.noise import GradientNoise
 from .sampling.sampler import GrowingBatchSampler
+from .soap import NGNSOAP, SOAP
 
 __all__ = [
     "ALRSMAG",
@@ -33,9 +38,13 @@ __all__ = [
     "NGNDAN",
     "NGNM",
     "NGNMD",
+    "NGNSOAP",
+    "SOAP",
     "AdaHessian",
     "Armijo",
+    "AutoNGN",
     "AveragedNewton",
+    "Composed",
     "DiagonalNewton",
     "FiniteSum",
     "GeneralizedLinearModel",
@@ -48,6 +57,7 @@ __all__ = [
     "MomSPSMax",
     "Momo",
     "MomoAdam",
+    "Muon",
     "NoiseEstimate",
     "NormTest",
     "Record",
@@ -56,4 +66,5 @@ __all__ = [
     "Stream",
     "TrainerMixin",
     "minimize",
+    "parts",
 ]

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from .arguments import check_hyperparameter
-from .guard import DeviceGuard
-from .ledger import GradientMark, Ledger, any_gradient, calling_scaler, plain_loss
+from .arguments import check_hyperparameter, each_once
+from .engine import torch_private
+from .engine.guard import DeviceGuard
+from .engine.ledger import GradientMark, Ledger, any_gradient, calling_scaler, plain_loss
+from .engine.scalars import Scalar
 from .ranks import Distributed, Ranks
-from .scalars import Scalar
 
 Loss = Tensor | Callable[[], Tensor]
+_UNSEEN = torch.zeros((), device="cpu")
+"""Stands for the loss in a step that needs none."""
 
 RIGHT_CALL = """
     optimizer.zero_grad()
@@ -37,11 +40,28 @@ class LossOptimizer(Optimizer):
 
     Hyperparameters live in the parameter groups. Counts and sums that belong to no one parameter
     live in the first group, which is where every checkpoint format keeps them intact.
+
+    >>> from dinokit.optim import NGN
+    >>> x = torch.ones(1, requires_grad=True)
+    >>> optimizer = NGN([x], lr=0.5)
+    >>> optimizer.backward(x.square().sum())
+    tensor(1.)
+    >>> _ = optimizer.step()
+    >>> isinstance(optimizer, LossOptimizer), optimizer.step_size
+    (True, 0.25)
     """
+
+    needs_loss = True
+    """Whether a step needs the loss. If not, `loss.backward()` serves too."""
+    takes_curvature = False
+    """Whether `backward` may differentiate the loss twice."""
+    schedules_itself = False
+    """Whether it has its own warm-up and decay, and so wants no scheduler."""
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], *, distributed: Distributed = True
     ) -> None:
+        torch_private.require_versions()
         self._ranks = Ranks(distributed)
         self._reset_transients()
         super().__init__(params, defaults)
@@ -88,7 +108,7 @@ class LossOptimizer(Optimizer):
         """Return a context in which a forward pass builds a graph that `backward` can use."""
         return contextlib.nullcontext()
 
-    @torch._disable_dynamo
+    @torch_private.never_compiled
     def step(
         self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None
     ) -> Any:
@@ -97,9 +117,13 @@ class LossOptimizer(Optimizer):
         The loss is `loss` if given, else the total that `backward` has seen, else what `closure`
         returns. A step that raises has changed neither weights nor state.
         """
-        returned = None if closure is None else self._call_closure(closure, loss is None)
+        returned = (
+            None
+            if closure is None
+            else self._call_closure(closure, loss is None and self.needs_loss)
+        )
         try:
-            self._guard.raise_for_skipped_step()
+            self._guard.raise_for_skipped_step(together=self._ranks.size > 1)
             self._unscale()
             value = self._loss_of_step(loss, returned)
             self._refuse_sparse()
@@ -107,7 +131,9 @@ class LossOptimizer(Optimizer):
                 self._update(value)
         finally:
             self._end_step()
-        return returned if closure is not None else value if loss is None else loss
+        if closure is not None:
+            return returned
+        return loss if loss is not None or value is _UNSEEN else value
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -132,14 +158,22 @@ class LossOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name, value in (self.defaults | param_group).items():
             check_hyperparameter(name, value)
-        super().add_param_group(param_group)
+        super().add_param_group(each_once(param_group))
+
+    def synchronize(self) -> None:
+        """Wait for the device, and raise if it has skipped a step.
+
+        `state_dict` does this too. Where only one process saves, call this in all of them first.
+        """
+        self._guard.raise_for_skipped_step(wait=True)
 
     def state_dict(self) -> dict[str, Any]:
-        self._guard.raise_for_skipped_step(wait=True)
+        self.synchronize()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of the state, at its own precision; torch would cast it to the weights'."""
+        state_dict = self._upgraded(state_dict)
         saver = state_dict["param_groups"][0].get("rule", "another library's optimizer")
         if saver != self._rule():
             raise ValueError(
@@ -168,7 +202,7 @@ class LossOptimizer(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._guard.raise_for_skipped_step(wait=True)
+        self.synchronize()
         kept = ("_ranks", "_step_sizes", *self._settings)
         return super().__getstate__() | {name: getattr(self, name) for name in kept}
 
@@ -187,6 +221,12 @@ class LossOptimizer(Optimizer):
         """Return a name that tells apart optimizers whose state means different things."""
         package = __name__.rpartition(".")[0]
         return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith(package))
+
+    def _upgraded(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Return a state that an earlier version saved as this one would have."""
+        if "param_groups" not in state_dict:
+            return {"param_groups": [{}]}
+        return state_dict | {"param_groups": list(map(_saved_once, state_dict["param_groups"]))}
 
     def _parameters(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
@@ -258,12 +298,20 @@ class LossOptimizer(Optimizer):
         # torch.distributed.checkpoint has the state allocated by a first step with lr = 0.
         if not self.state and all(group["lr"] == 0 for group in self.param_groups):
             return None
+        if not self.needs_loss:
+            return _UNSEEN
         raise RuntimeError(
             f"{type(self).__name__} has not seen the loss behind "
             f"{'some of ' if ledger.incomplete else ''}these gradients. Write\n{RIGHT_CALL}\n"
             "An optimizer that takes no curvature also accepts `optimizer.step(loss=loss)` and "
             f"`optimizer.step(closure)`. {IN_FRAMEWORKS}"
         )
+
+
+def _saved_once(group: dict[str, Any]) -> dict[str, Any]:
+    places = {key: place for place, key in reversed(list(enumerate(group["params"])))}
+    lists = group.keys() & {"params", "param_names"}
+    return group | {name: [group[name][k] for k in sorted(places.values())] for name in lists}
 
 
 def _called(function: Any) -> Tensor:

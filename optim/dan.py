@@ -1,63 +1,45 @@
-"""Diagonal Newton methods: DAN (arXiv 2408.07268) and its relatives.
+"""Diagonally averaged Newton (DAN, arXiv 2408.07268) and its relatives."""
 
-h estimates the Hessian's diagonal, j counts the estimates and c = lr. For `hessian_every`, `probes`
-and `seed`, see `HutchinsonOptimizer`; `compile` and `distributed` are as in `dinokit.optim.ngn`.
-"""
+from typing import Any
 
-from collections.abc import Mapping, Sequence
-from typing import Any, get_args
-
-import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from . import scalars
-from .arguments import check_choice
-from .curvature.preconditioner import HutchinsonOptimizer
-from .diagonal import Group, newest_weight
-from .kernel import Average, Form, new_scale
-from .passes import Passes
+from . import parts
+from .arguments import check_hyperparameter
+from .composed import Composed
+from .engine.kernel import Average
 from .ranks import Distributed
-from .scalars import Scalar
-from .step_sizes import GroupSums, Move, ngn_moves
 
 
-class _AveragedDiagonal(HutchinsonOptimizer):
-    def _momentum(self, group: Group) -> float | None:
-        return group["betas"][0] or None
+class DAN(Composed):
+    """Diagonally averaged Newton: x <- x - c (g / D + wd x), for c = `lr` and the gradient g.
 
-    def _sample_weight(self, group: Group, samples: int) -> float:
-        signed = self._form.average == "signed"
-        return 1 / samples if signed else super()._sample_weight(group, samples)
-
-    def _adjust(self, jobs: Sequence[Passes]) -> None:
-        """Shift a signed average only as far as lifts its smallest magnitude to eps."""
-        if self._form.average != "signed":
-            return
-        home = jobs[0].kinship.first.device
-        minima = [
-            new_scale(self._form, job.coefficients, arrays, arrays.gradient).abs().min().to(home)
-            for job in jobs
-            for arrays in job.gathered
-            if arrays.weights.numel()
-        ]
-        smallest = torch.stack(minima).min()
-        for job in jobs:
-            device = job.kinship.first.device
-            low = smallest.item() if scalars.on_host(home) else smallest.to(device)
-            job.coefficients["eps"] = scalars.positive_part(job.coefficients["eps"] - low)
-
-
-class DAN(_AveragedDiagonal):
-    """Diagonally averaged Newton: x <- x - c (g / D + wd x). `average` picks the divisor.
+    Every `hessian_every` steps it estimates the Hessian's diagonal h, from `probes` vectors of
+    random signs that `seed` determines. Give all ranks the same seed. With j estimates so far and
+    `betas` (b1, b2), `average` picks the divisor:
 
     - "absolute", as its authors run it: A <- b2 A + (1 - b2) |h|, D = A / (1 - b2^j) + eps.
     - "squared" is `DAN2`.
     - "signed", as it is printed: A is the plain mean of all h, and (derived)
       D = |A| + pos(eps - min |A|).
 
-    `lr` defaults to 1e-2, and to 1e-3 for "signed", whose divisor is smaller.
-    The published method has no momentum; b1 > 0 averages the displacement, as NGN-M does.
+    `safeguard` raises D to |g| for a weight without curvature, as under an L1 loss, so that it
+    moves by at most c. That is where the average is below 1e-4, or g^2 / D is over 20 times the
+    loss's magnitude. False gives the published rule exactly.
+
+    `lr` defaults to 1e-2, and to 1e-3 for "signed", whose divisor is smaller. The published method
+    has no momentum; b1 > 0 averages the steps, as `NGNM` does. For `compile` and `distributed`,
+    see `Composed`.
+
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = DAN([x], lr=0.1, hessian_every=10)
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
     """
 
     def __init__(
@@ -69,40 +51,87 @@ class DAN(_AveragedDiagonal):
         weight_decay: float = 0.0,
         *,
         average: Average = "absolute",
+        safeguard: bool = True,
         hessian_every: int = 1,
         probes: int = 1,
         seed: int = 0,
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        check_choice("average", average, get_args(Average))
         if lr is None:
             lr = 1e-3 if average == "signed" else 1e-2
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        form = Form(average, curvature=True, step_size="constant")
-        probing = hessian_every, probes, seed
-        super().__init__(params, defaults, form, probing, 0.0, compile, distributed)
+        check_hyperparameter("betas", betas)
+        direction = parts.Curvature(
+            betas[1],
+            eps,
+            average=average,
+            safeguard=safeguard,
+            hessian_every=hessian_every,
+            probes=probes,
+            seed=seed,
+        )
+        super().__init__(
+            params,
+            lr,
+            direction=direction,
+            momentum=parts.HeavyBall(betas[0]),
+            decay=parts.Decay(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )
 
 
 class DAN2(DAN):
-    """DAN with A <- b2 A + (1 - b2) h^2 and D = sqrt(A / (1 - b2^j)) + eps. Arguments are DAN's."""
+    """`DAN`, and its arguments, with A <- b2 A + (1 - b2) h^2 and D = sqrt(A / (1 - b2^j)) + eps.
+
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = DAN2([x], lr=0.1)
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
+    """
 
     def __init__(self, params: ParamsT, *arguments: Any, **options: Any) -> None:
         super().__init__(params, *arguments, average="squared", **options)
 
 
 class DiagonalNewton(DAN):
-    """DAN without the average: D = |h| + eps for the latest h. Options are DAN's, less `betas`."""
+    """`DAN` without the average: D = |h| + eps for the latest h. It takes no `betas`.
+
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = DiagonalNewton([x], lr=1.0)
+    >>> for _ in range(2):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
+    """
 
     def __init__(self, params: ParamsT, lr: float = 1e-3, **options: Any) -> None:
         super().__init__(params, lr, betas=(0.0, 0.0), average="absolute", **options)
 
 
-class NGNDAN(_AveragedDiagonal):
-    """DAN with the NGN step size, which makes it far less sensitive to c.
+class NGNDAN(Composed):
+    """DAN with the NGN step size, which makes it far less sensitive to c. It is in neither paper.
 
-    This is NGN-MDv1 with DAN's divisor: u <- b1 u - (1 - b1) (G(c, sum g^2 / D) g / D + c wd x),
-    then x <- x + u. It is in neither paper.
+    This is `NGNMD` with DAN's divisor: u <- b1 u - (1 - b1) (G(c, sum g^2 / D) g / D + c wd x),
+    then x <- x + u. `lower_bound` is `NGN`'s, and the other arguments are `DAN`'s.
+
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = NGNDAN([x])
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
     """
 
     def __init__(
@@ -114,6 +143,7 @@ class NGNDAN(_AveragedDiagonal):
         weight_decay: float = 0.0,
         *,
         average: Average = "absolute",
+        safeguard: bool = True,
         hessian_every: int = 1,
         probes: int = 1,
         seed: int = 0,
@@ -121,19 +151,43 @@ class NGNDAN(_AveragedDiagonal):
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        check_choice("average", average, get_args(Average))
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        form, probing = Form(average, curvature=True), (hessian_every, probes, seed)
-        super().__init__(params, defaults, form, probing, lower_bound, compile, distributed)
+        check_hyperparameter("betas", betas)
+        direction = parts.Curvature(
+            betas[1],
+            eps,
+            average=average,
+            safeguard=safeguard,
+            hessian_every=hessian_every,
+            probes=probes,
+            seed=seed,
+        )
+        super().__init__(
+            params,
+            lr,
+            direction=direction,
+            step_size=parts.NGN(lower_bound=lower_bound),
+            momentum=parts.HeavyBall(betas[0]),
+            decay=parts.Decay(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )
 
-    def _moves(self, loss: Scalar, groups: Sequence[GroupSums]) -> list[Move]:
-        return ngn_moves(loss, groups)
 
-
-class AdaHessian(HutchinsonOptimizer):
-    """AdamW with |h| in place of g in the second moment.
+class AdaHessian(Composed):
+    """AdamW with the Hessian's diagonal |h| in place of the gradient in the second moment.
 
     In a weight of three or more dimensions, |h| is first averaged over each convolution kernel.
+    The arguments are `DAN`'s.
+
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = AdaHessian([x])
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
     """
 
     def __init__(
@@ -144,30 +198,30 @@ class AdaHessian(HutchinsonOptimizer):
         eps: float = 1e-4,
         weight_decay: float = 0.0,
         *,
+        safeguard: bool = True,
         hessian_every: int = 1,
         probes: int = 1,
         seed: int = 0,
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        form = Form("squared", curvature=True, step_size="constant")
-        probing = hessian_every, probes, seed
-        super().__init__(params, defaults, form, probing, 0.0, compile, distributed)
-
-    def _mean_weights(self, group: Group, step: int) -> tuple[float, float] | None:
-        """Keep the average with its bias already corrected."""
-        take = newest_weight(group["betas"][0], step)
-        return 1 - take, take
-
-    def _diagonals(self, active: list[list[Tensor]]) -> Mapping[Tensor, Tensor] | None:
-        diagonals = super()._diagonals(active)
-        return diagonals and {param: _kernel_mean(h) for param, h in diagonals.items()}
-
-
-def _kernel_mean(diagonal: Tensor) -> Tensor:
-    if diagonal.is_complex():
-        return torch.complex(_kernel_mean(diagonal.real), _kernel_mean(diagonal.imag))
-    if diagonal.ndim < 3:
-        return diagonal
-    return diagonal.abs().mean(tuple(range(2, diagonal.ndim)), keepdim=True).expand_as(diagonal)
+        check_hyperparameter("betas", betas)
+        direction = parts.Curvature(
+            betas[1],
+            eps,
+            average="squared",
+            by_kernel=True,
+            safeguard=safeguard,
+            hessian_every=hessian_every,
+            probes=probes,
+            seed=seed,
+        )
+        super().__init__(
+            params,
+            lr,
+            direction=direction,
+            momentum=parts.Average(betas[0]),
+            decay=parts.Decay(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )

@@ -1,45 +1,31 @@
-"""Polyak-type step sizes: the baselines of the NGN paper.
-
-f is the loss minus `lower_bound`, g its gradient and c = lr, which caps the step size. `compile`
-and `distributed` are as in `dinokit.optim.ngn`.
-"""
-
-from collections.abc import Sequence
+"""Polyak-type step sizes: the baselines of the NGN paper."""
 
 from torch.optim.optimizer import ParamsT
 
-from .arguments import require
-from .diagonal import DiagonalOptimizer, Group
-from .kernel import Form
+from . import parts
+from .arguments import check_hyperparameter
+from .composed import Composed
 from .ranks import Distributed
-from .scalars import Scalar
-from .step_sizes import (
-    GroupSums,
-    Move,
-    decay_descent,
-    decoupled_moves,
-    full_descent,
-    polyak_factor,
-    proximal_descent,
-    proximal_moves,
-)
 
 
-class _PolyakRule(DiagonalOptimizer):
-    """The step size min(c, f / (k |m|^2)), with k = `damping`."""
+class SPSMax(Composed):
+    """The capped stochastic Polyak step: x <- x - min(c, f / (k |g|^2)) g - c wd x.
 
-    _settings = (*DiagonalOptimizer._settings, "_damping")
+    g is the gradient, f the loss less `lower_bound`, c = `lr`, k = `damping` and
+    wd = `weight_decay`.
 
-    def _set_damping(self, damping: float) -> None:
-        require("damping", damping, damping > 0, "positive")
-        self._damping = damping
+    For `lower_bound`, `compile` and `distributed`, see `NGN`.
 
-    def _moves(self, loss: Scalar, groups: Sequence[GroupSums]) -> list[Move]:
-        return decoupled_moves(polyak_factor(loss, self._damping * full_descent(groups)), groups)
-
-
-class SPSMax(_PolyakRule):
-    """The capped stochastic Polyak step: x <- x - min(c, f / (k |g|^2)) g, with k = `damping`."""
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = SPSMax([x])
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
+    """
 
     def __init__(
         self,
@@ -52,13 +38,31 @@ class SPSMax(_PolyakRule):
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        self._set_damping(damping)
-        defaults = {"lr": lr, "weight_decay": weight_decay}
-        super().__init__(params, defaults, Form(), lower_bound, compile, distributed)
+        super().__init__(
+            params,
+            lr,
+            step_size=parts.Polyak(damping, lower_bound=lower_bound),
+            decay=parts.Decay(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )
 
 
-class ALRSMAG(_PolyakRule):
-    """ALR-SMAG: d <- b d + g, t = min(c, f / (k |d|^2)), x <- (1 - wd t) x - t d."""
+class ALRSMAG(Composed):
+    """ALR-SMAG: d <- b d + g, t = min(c, f / (k |d|^2)), x <- (1 - wd t) x - t d.
+
+    b is `momentum`. The other symbols and arguments are `SPSMax`'s.
+
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = ALRSMAG([x])
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
+    """
 
     def __init__(
         self,
@@ -72,20 +76,32 @@ class ALRSMAG(_PolyakRule):
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        self._set_damping(damping)
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(params, defaults, Form(), lower_bound, compile, distributed)
+        super().__init__(
+            params,
+            lr,
+            step_size=parts.Polyak(damping, lower_bound=lower_bound),
+            momentum=parts.Sum(momentum),
+            decay=parts.WithStepSize(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )
 
-    def _mean_weights(self, group: Group, step: int) -> tuple[float, float] | None:
-        return group["momentum"], 1.0
 
-    def _moves(self, loss: Scalar, groups: Sequence[GroupSums]) -> list[Move]:
-        moves = zip(super()._moves(loss, groups), groups, strict=True)
-        return [Move(move.size, move.size * group.weight_decay) for move, group in moves]
+class MomSPSMax(Composed):
+    """MomSPS_max: u <- b u - (1 - b) min(c, f / (k |g|^2)) g, then x <- x + u.
 
+    b is `momentum`. The other symbols and arguments are `SPSMax`'s.
 
-class MomSPSMax(_PolyakRule):
-    """MomSPS_max: u <- b u - (1 - b) min(c, f / (k |g|^2)) g, then x <- x + u."""
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = MomSPSMax([x])
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
+    """
 
     def __init__(
         self,
@@ -99,20 +115,33 @@ class MomSPSMax(_PolyakRule):
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        self._set_damping(damping)
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(params, defaults, Form(), lower_bound, compile, distributed)
+        super().__init__(
+            params,
+            lr,
+            step_size=parts.Polyak(damping, lower_bound=lower_bound),
+            momentum=parts.HeavyBall(momentum),
+            decay=parts.Decay(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )
 
-    def _momentum(self, group: Group) -> float | None:
-        return group["momentum"]
 
-
-class IAM(DiagonalOptimizer):
+class IAM(Composed):
     """The iterate-averaging method, with l = `inertia` and z starting at x.
 
     z <- z - min(c, pos(f + <g, z - x>) / |g|^2) g, then x <- (l x + z) / (1 + l).
 
-    z - x is l times the last displacement, so this is stored as momentum l / (1 + l).
+    The symbols and the other arguments are `SPSMax`'s.
+
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = IAM([x])
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
     """
 
     def __init__(
@@ -126,51 +155,34 @@ class IAM(DiagonalOptimizer):
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        defaults = {"lr": lr, "inertia": inertia, "weight_decay": weight_decay}
-        form = Form(inner="displacement")
-        super().__init__(params, defaults, form, lower_bound, compile, distributed)
-
-    def _momentum(self, group: Group) -> float | None:
-        return group["inertia"] / (1 + group["inertia"])
-
-    def _moves(self, loss: Scalar, groups: Sequence[GroupSums]) -> list[Move]:
-        pairs = zip(self.param_groups, groups, strict=True)
-        ahead = sum(group["inertia"] * sums.inner for group, sums in pairs)
-        return decoupled_moves(polyak_factor(loss + ahead, full_descent(groups)), groups)
+        super().__init__(
+            params,
+            lr,
+            step_size=parts.PolyakAhead(lower_bound=lower_bound),
+            momentum=parts.Inertia(inertia),
+            decay=parts.Decay(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )
 
 
-class _MomoRule(DiagonalOptimizer):
-    """A Polyak step on the running average of the losses' linear models.
+class Momo(Composed):
+    """Momo: a Polyak step on the average M of the losses' linear models, with weight `momentum`.
 
-    The paper averages f and <g, x> and adds <d, x>. Here their sum, the averaged model's value at
-    the current weights, is carried along itself, which avoids the cancellation among the three.
-    """
+    t = min(c, pos(s M(x) - c wd <d, x>) / |d|^2) and x <- (x - t d) / s, for s = 1 + c wd and the
+    same average d of the gradients.
 
-    def _model_weights(self, step: int) -> tuple[float, float]:
-        """Return the weight of the old model in the average, and the sum of all weights."""
-        raise NotImplementedError
+    The symbols and the other arguments are `SPSMax`'s.
 
-    def _moves(self, loss: Scalar, groups: Sequence[GroupSums]) -> list[Move]:
-        keep, total = self._model_weights(self._progress["steps_taken"] + 1)
-        model = keep * self._progress["model_value"] + (1 - keep) * loss
-        model, descent = model - decay_descent(groups), proximal_descent(groups)
-        factor = polyak_factor(model, descent, limit=1 / total)
-        self._proposed["model_value"] = model - factor * descent
-        return proximal_moves(factor, groups)
-
-    def _shared(self, values: list[float]) -> float:
-        if len(set(values)) > 1:
-            raise ValueError(
-                f"{type(self).__name__} averages one model of the loss, so all groups need the "
-                f"same momentum, but they have {values}."
-            )
-        return values[0]
-
-
-class Momo(_MomoRule):
-    """Momo: with averages d of g and M of the linear models of f, both started at the first,
-
-    t = min(c, pos(s M(x) - c wd <d, x>) / |d|^2) and x <- (x - t d) / s, for s = 1 + c wd.
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = Momo([x])
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
     """
 
     def __init__(
@@ -184,21 +196,32 @@ class Momo(_MomoRule):
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        form = Form(inner="weights")
-        super().__init__(params, defaults, form, lower_bound, compile, distributed)
-        self._progress["model_value"] = 0.0
-
-    def _mean_weights(self, group: Group, step: int) -> tuple[float, float] | None:
-        return (0.0, 1.0) if step == 1 else (group["momentum"], 1 - group["momentum"])
-
-    def _model_weights(self, step: int) -> tuple[float, float]:
-        momentum = self._shared([group["momentum"] for group in self.param_groups])
-        return (0.0 if step == 1 else momentum), 1.0
+        super().__init__(
+            params,
+            lr,
+            step_size=parts.PolyakOnAverage(lower_bound=lower_bound),
+            momentum=parts.Average(momentum, "first"),
+            decay=parts.Proximal(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )
 
 
-class MomoAdam(_MomoRule):
-    """Momo along d / D for Adam's divisor D, with averages from 0 and the cap c / (1 - b1^t)."""
+class MomoAdam(Composed):
+    """`Momo` along d / D for Adam's divisor D, with averages from 0 and the cap c / (1 - b1^t).
+
+    `betas` and `eps` are Adam's, and the other arguments `SPSMax`'s.
+
+    >>> import torch
+    >>> x = torch.ones(3, requires_grad=True)
+    >>> optimizer = MomoAdam([x], lr=0.1)
+    >>> for _ in range(100):
+    ...     optimizer.zero_grad()
+    ...     loss = optimizer.backward(x.square().sum())
+    ...     _ = optimizer.step()
+    >>> bool(loss < 1e-2)
+    True
+    """
 
     def __init__(
         self,
@@ -212,14 +235,14 @@ class MomoAdam(_MomoRule):
         compile: bool | None = None,
         distributed: Distributed = True,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        form = Form("squared", inner="weights")
-        super().__init__(params, defaults, form, lower_bound, compile, distributed)
-        self._progress["model_value"] = 0.0
-
-    def _mean_weights(self, group: Group, step: int) -> tuple[float, float] | None:
-        return group["betas"][0], 1 - group["betas"][0]
-
-    def _model_weights(self, step: int) -> tuple[float, float]:
-        beta = self._shared([group["betas"][0] for group in self.param_groups])
-        return beta, 1 - beta**step
+        check_hyperparameter("betas", betas)
+        super().__init__(
+            params,
+            lr,
+            direction=parts.Adam(betas[1], eps),
+            step_size=parts.PolyakOnAverage(lower_bound=lower_bound),
+            momentum=parts.Average(betas[0], "zero"),
+            decay=parts.Proximal(weight_decay),
+            compile=compile,
+            distributed=distributed,
+        )

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .scalars import Scalar, as_tensor, on_host
+from .engine.scalars import Scalar, as_tensor, on_host
 
 Distributed = Any
 """True for all processes, False for this one alone, or a `torch.distributed.ProcessGroup`."""
@@ -41,15 +41,21 @@ class Ranks:
         return 0 if self.size == 1 else dist.get_rank(self._group)
 
     def average_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            if tensor.is_cpu:
-                message = dist.all_reduce(tensor, group=self._group, async_op=True)
-                message.wait()
-                _latest_message.append(message)
-            else:
-                dist.all_reduce(tensor, group=self._group)
-            tensor /= self.size
-        return tensor
+        """Average in place, by way of another device if the backend does not serve this one."""
+        if self.size == 1:
+            return tensor
+        served = [
+            pair.partition(":")[0] for pair in dist.get_backend_config(self._group).split(",")
+        ]
+        if tensor.device.type not in served:
+            return tensor.copy_(self.average_(tensor.to(served[0])))
+        if tensor.is_cpu:
+            message = dist.all_reduce(tensor, group=self._group, async_op=True)
+            message.wait()
+            _latest_message.append(message)
+        else:
+            dist.all_reduce(tensor, group=self._group)
+        return tensor.div_(self.size)
 
     def average(self, values: Sequence[Scalar], device: torch.device) -> Sequence[Scalar]:
         if self.size == 1:
@@ -59,11 +65,10 @@ class Ranks:
         return joined.tolist() if on_host(device) else joined.unbind()
 
     def average_floats(self, values: Sequence[float]) -> Sequence[float]:
-        """Average numbers that are on the host, by way of a device that the backend supports."""
+        """Average numbers that are on the host."""
         if self.size == 1:
             return values
-        device = "cuda" if dist.get_backend(self._group) == "nccl" else "cpu"
-        return self.average_(torch.tensor(values, dtype=torch.float64, device=device)).tolist()
+        return self.average_(torch.tensor(values, dtype=torch.float64)).tolist()
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -88,16 +93,34 @@ def whole_from_part(part: Tensor, like: Any) -> Tensor:
     )
 
 
+def whole(tensor: Any) -> Tensor:
+    """Return all of a tensor, gathered from the processes if it is a DTensor."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def split_like(tensor: Tensor, like: Any) -> Tensor:
+    """Undo `whole`, without communication."""
+    if not is_sharded(like):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+
+
 def shard_count(tensor: Any) -> int:
     """Return the number of distinct parts of a DTensor."""
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
 
-def refuse_sharded(params: Iterable[Tensor], optimizer: str) -> None:
+def refuse_sharded(
+    params: Iterable[Tensor],
+    optimizer: str,
+    cause: str = "FSDP frees the gathered weights during the backward pass and has no second "
+    "derivative",
+) -> None:
     if any(is_sharded(p) or getattr(p, "_fsdp_flattened", False) for p in params):
         raise ValueError(
-            f"{optimizer} cannot train sharded parameters: FSDP frees the gathered weights during "
-            "the backward pass and has no second derivative. Use DDP, or an optimizer that needs "
-            "no curvature, such as NGNMD."
+            f"{optimizer} cannot train sharded parameters: {cause}. Use DDP, or an optimizer "
+            "that treats each weight alone and needs no curvature, such as NGNMD."
         )

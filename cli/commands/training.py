@@ -35,7 +35,7 @@ def train(
     set_: options.Set = None,
     config: options.Config = None,
 ) -> None:
-    """Train an operator, alone or under torchrun. Run it again to resume."""
+    """Train an operator, alone or under torchrun, mpiexec or srun. Run it again to resume."""
     from dinokit.data import open_dataset
 
     flags = {"recipe": recipe, "optimizer": optimizer, "lr": lr, "epochs": epochs, "seed": seed}

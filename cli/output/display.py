@@ -56,6 +56,8 @@ class _Lines:
         self._printed_at, self._printed = 0.0, -1
 
     def __call__(self, stage: str, done: int, total: int) -> None:
+        if not is_first_process():  # A rank of `train` learns that only once it has met the others.
+            return
         now = time.monotonic()
         if stage != self._stage:
             self._stage, self._start, self._first = stage, now, done

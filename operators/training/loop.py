@@ -102,7 +102,10 @@ class Loop:
         is_chosen = not is_usual or s.recipe == "paper"
         while True:
             try:
-                return self._attempt(save, log, progress)
+                try:
+                    return self._attempt(save, log, progress)
+                except (FloatingPointError, torch.linalg.LinAlgError) as error:
+                    raise self._diverged("the loss or its gradient is not finite") from error
             except DivergedError as error:
                 if is_chosen or self._restarts == _RESTARTS:
                     rate = self._rates[0] / 2**self._restarts
@@ -146,13 +149,12 @@ class Loop:
 
     def _take_step(self, rows: Tensor, total: int) -> None:
         span = self._used / total, (self._used + len(rows)) / total
-        factor = rate_factor(self._settings.schedule, *span) / 2**self._restarts
+        is_scheduled = not getattr(self.stepper.optimizer, "schedules_itself", False)
+        share = rate_factor(self._settings.schedule, *span) if is_scheduled else 1.0
+        factor = share / 2**self._restarts
         for group, rate in zip(self.stepper.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
-        try:
-            loss, noise = self.stepper(rows, self._step)
-        except (FloatingPointError, torch.linalg.LinAlgError) as error:
-            raise self._diverged("the loss or its gradient is not finite") from error
+        loss, noise = self.stepper(rows, self._step)
         self._sampler.step(noise)
         self._first_loss = self._first_loss or float(loss)
         self._loss_sum += loss * len(rows)
@@ -160,6 +162,7 @@ class Loop:
 
     def _healthy_loss(self) -> float:
         """Return this epoch's mean loss so far, or raise if it has blown up."""
+        self.stepper.synchronize()
         loss = float(self._loss_sum) / (self._used % self._count or self._count)
         if not loss <= _BLOW_UP * max(self._first_loss, 1.0):
             raise self._diverged(f"the loss went from {self._first_loss:.3g} to {loss:.3g}")

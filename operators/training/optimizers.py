@@ -1,97 +1,61 @@
-"""Choosing an optimizer by its name, and its learning rate over time."""
+"""The optimizer of a training run, and its learning rate over time."""
 
-import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dinokit import optim
 from dinokit.data import InputError
 from dinokit.data.support.settings import unknown_name
 from dinokit.operators.training.settings import TrainingSettings
-from dinokit.operators.training.soap import SOAP
+from dinokit.optim.catalogue import CATALOGUE, plain_name
 
 _WARMUP, _DECAY = 0.08, 1.2
-_SOAP_RATE, _FULL_BATCH = 7e-3, 120
-_SOAP: dict[str, Any] = {"betas": (0.85, 0.95), "weight_decay": 0.3}
-
-
-class _Muon(torch.optim.AdamW):
-    """torch's Muon for matrices, which is all that it takes, and AdamW for the rest."""
-
-    def __init__(
-        self, params: list[Tensor], lr: float, weight_decay: float, **options: Any
-    ) -> None:
-        rest = [{"params": [p for p in params if p.ndim != 2]}]
-        super().__init__(rest, lr=lr, weight_decay=weight_decay)
-        options = {"adjust_lr_fn": "match_rms_adamw", **options}
-        matrices = [p for p in params if p.ndim == 2]
-        self._muon = torch.optim.Muon(matrices, lr=lr, weight_decay=weight_decay, **options)
-
-    def step(self, closure: Any = None) -> Any:
-        self._muon.param_groups[0]["lr"] = self.param_groups[0]["lr"]
-        self._muon.step()
-        return super().step(closure)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rest": super().state_dict(), "matrices": self._muon.state_dict()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict["rest"])
-        self._muon.load_state_dict(state_dict["matrices"])
-
-
-def _catalogue() -> dict[str, Callable[..., Optimizer]]:
-    exported = {name.lower(): getattr(optim, name) for name in optim.__all__}
-    ours = {k: v for k, v in exported.items() if isinstance(v, type) and issubclass(v, Optimizer)}
-    del ours["lossoptimizer"]
-    # Gradients grow fast as the last layer leaves zero, and a slow second moment lags behind them.
-    ngnmd = partial(optim.NGNMD, lr=1e-3, betas=(0.9, 0.95))
-    return ours | {
-        "soap": partial(SOAP, **_SOAP),
-        "ngnsoap": partial(SOAP, **_SOAP, ngn=True),
-        "muon": partial(_Muon, lr=1e-2, weight_decay=0.1),
-        "adam": partial(torch.optim.AdamW, lr=1e-3, weight_decay=0.0, fused=True),
-        "sgd": partial(torch.optim.SGD, lr=1e-2),
-        "ngnmd": ngnmd,
-        "ngnmdv1": ngnmd,
-        "ngnmdv2": partial(ngnmd, version=2),
-        "ngndan": partial(optim.NGNDAN, lr=2e-2),
-    }
+_FULL_BATCH = 120
+_SOAP = {"betas": (0.85, 0.95), "weight_decay": 0.3, "spike": 1.5, "largest_side": 384}
+# Gradients grow fast as the last layer leaves zero, and a heavier ball then overshoots.
+_NGNMD = {"lr": 1e-3, "betas": (0.7, 0.999)}
+_TUNED: dict[str, dict[str, Any]] = {
+    "soap": _SOAP | {"full_batch_lr": 7e-3},
+    "ngnsoap": _SOAP | {"full_batch_lr": 7e-3},
+    "muon": {"weight_decay": 0.1},
+    "ngnmd": _NGNMD,
+    "ngnmdv2": _NGNMD,
+    "ngndan": {"lr": 2e-2},
+}
+"""The recipes' settings, where operators train better than with an optimizer's own defaults."""
 
 
 def optimizer_names() -> list[str]:
     """Return the name of every optimizer that training can use."""
-    return sorted(_catalogue())
+    return sorted(CATALOGUE)
 
 
 def optimizer_name(name: str) -> str:
     """Return the plain form of a name such as NGN-MD, or raise if there is no such optimizer."""
-    plain = re.sub(r"[-_ ]", "", name.lower()).replace("adamw", "adam")
-    if plain not in (known := optimizer_names()):
-        raise unknown_name("optimizer", name, known)
+    if (plain := plain_name(name)) not in CATALOGUE:
+        raise unknown_name("optimizer", name, optimizer_names())
     return plain
 
 
 def build_optimizer(
-    params: list[Tensor], settings: TrainingSettings, products: torch.dtype
+    params: list[Tensor], settings: TrainingSettings, products: torch.dtype, *, steps: int = 1
 ) -> Optimizer:
-    """Build the optimizer that resolved settings name, with its own default for what they leave."""
+    """Build the optimizer that resolved settings name, for a run of so many `steps`."""
     name = optimizer_name(settings.optimizer or "")
-    given = {"lr": settings.lr, "weight_decay": settings.weight_decay}
-    options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    if name.endswith("soap"):
+    options = dict(_TUNED.get(name, {}))
+    if rate := options.pop("full_batch_lr", None):
         # The noise of a small batch makes the full rate unstable.
-        share = min(1.0, (settings.batch_size or _FULL_BATCH) / _FULL_BATCH) ** 0.6
-        options = {"products": products, "lr": _SOAP_RATE * share} | options
-    if "betas" in (extra := dict(settings.optimizer_options)):
-        extra["betas"] = tuple(extra["betas"])
+        options["lr"] = rate * min(1.0, (settings.batch_size or _FULL_BATCH) / _FULL_BATCH) ** 0.6
+    given = {"lr": settings.lr, "weight_decay": settings.weight_decay}
+    options |= {key: value for key, value in given.items() if value is not None}
+    options |= settings.optimizer_options
     try:
-        return _catalogue()[name](params, **(options | extra))
+        if "betas" in options:
+            options["betas"] = tuple(options["betas"])
+        offered = {"products": products, "total_steps": steps}
+        return CATALOGUE[name].build(params, offered, **options)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The optimizer {name} cannot be used with these settings: {error}"

@@ -3,22 +3,35 @@
 import contextlib
 import functools
 import importlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
 from dinokit.data import DinokitError
+from dinokit.data.support.launchers import Launch, launch
 from dinokit.operators.devices import choose_device
+from dinokit.operators.training.meeting import meeting
 from dinokit.optim.ranks import Ranks
 
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
 _PATIENCE = timedelta(hours=2)  # The others wait while the first process fits the bases.
+
+
+_last_rank = 0
+
+
+def is_follower() -> bool:
+    """Return whether this process was another than the first in its latest run."""
+    return _last_rank > 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,12 @@ class Processes:
     device: torch.device
     rank: int = 0
     size: int = 1
+
+    @property
+    def can_capture(self) -> bool:
+        """Whether a CUDA graph can hold a step, with its messages."""
+        is_cuda = self.device.type == "cuda"
+        return is_cuda and (self.size == 1 or "cuda:nccl" in dist.get_backend_config())
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes, in one message."""
@@ -46,7 +65,7 @@ class Processes:
         self.average([share := torch.tensor(float(flag), device=self.device)])
         return bool(share > 0)
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_first[T](self, work: Callable[[], T]) -> T:
         """Call `work` in the first process, and give all its result or its known error."""
         if self.size == 1:
             return work()
@@ -64,35 +83,54 @@ class Processes:
 
 
 @contextlib.contextmanager
-def joining(device_name: str | None) -> Iterator[Processes]:
-    """Join the caller's process group, or the one that `torchrun` describes, or work alone."""
-    device = choose_device(device_name)
+def joining(device_name: str | None, folder: Path | None = None) -> Iterator[Processes]:
+    """Join the caller's process group, or the launcher's other processes, or work alone.
+
+    The ranks of `mpiexec` or `srun` work together if they all write to the same `folder`.
+    """
+    global _last_rank
+    device, place = choose_device(device_name), launch()
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        launched = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
-        if launched and not dist.is_initialized():
-            _start_group("nccl" if device.type == "cuda" else "gloo")
-            stack.callback(dist.destroy_process_group)
+        if place.size > 1 and not dist.is_initialized():
+            _start_group(stack, place, folder, device)
         together = dist.is_available() and dist.is_initialized()
-        yield (
-            Processes(device, dist.get_rank(), dist.get_world_size())
-            if together
-            else Processes(device)
+        _last_rank = dist.get_rank() if together else 0
+        yield Processes(device, _last_rank, dist.get_world_size() if together else 1)
+
+
+def _start_group(
+    stack: contextlib.ExitStack, place: Launch, folder: Path | None, device: torch.device
+) -> None:
+    store: dist.Store
+    if place.launcher == "torchrun":
+        # The store still has the addresses of earlier groups, even from before a restart.
+        number = _launcher_store().add(f"dinokit/{place.size}/joins/{place.rank}", 1)
+        store = dist.PrefixStore(f"dinokit/{place.size}/{number}", _launcher_store())
+    elif folder is None:
+        return
+    elif file := stack.enter_context(meeting(folder, place.rank, place.size)):
+        store = dist.FileStore(str(file), place.size)
+        if "OMP_NUM_THREADS" not in os.environ:
+            stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
+            torch.set_num_threads(max(1, min(threads, (os.cpu_count() or 1) // place.local_size)))
+    else:
+        logger.warning(
+            "Not all %d ranks of %s came to %s within a minute, so rank %d works alone.",
+            *(place.size, place.launcher, folder, place.rank),
         )
-
-
-def _start_group(backend: str) -> None:
+        return
     # Torch loads this on demand, and its default arguments would then hold the group for good.
     # The group's threads would run on into Python's exit, where they can abort the process.
     importlib.import_module("torch.distributed.nn.functional")
-    store, rank, size = _launcher_store()
-    # The store still has the addresses of earlier groups, even from before a restart.
-    number = store.add(f"dinokit/{size}/joins/{rank}", 1)
-    fresh = dist.PrefixStore(f"dinokit/{size}/{number}", store)
-    dist.init_process_group(backend, timeout=_PATIENCE, world_size=size, rank=rank, store=fresh)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, timeout=_PATIENCE, world_size=place.size, rank=place.rank, store=store
+    )
+    stack.callback(dist.destroy_process_group)
 
 
 @functools.cache
-def _launcher_store() -> tuple[dist.Store, int, int]:
-    return next(dist.rendezvous("env://", timeout=_PATIENCE))
+def _launcher_store() -> dist.Store:
+    return next(dist.rendezvous("env://", timeout=_PATIENCE))[0]

@@ -99,7 +99,7 @@ def train(
         network = None if start.architecture else copy.deepcopy(start.reduced.network)
     given = TrainingSettings(**settings)
     with contextlib.ExitStack() as stack:
-        processes = stack.enter_context(joining(given.device))
+        processes = stack.enter_context(joining(given.device, None if out is None else Path(out)))
         if isinstance(data, Mapping):
             arrays = {name: _as_array(values) for name, values in data.items()}
             data = import_dataset(arrays, stack.enter_context(tempfile.TemporaryDirectory()))

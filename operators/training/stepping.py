@@ -1,18 +1,18 @@
 """One optimizer step on a batch, shared among the processes of a job."""
 
 import contextlib
+import math
 
 import torch
 from torch import Tensor
 
 from dinokit.operators.devices import has_bfloat16
 from dinokit.operators.operator import Operator
-from dinokit.operators.training.graphs import Graphed, Tensors
+from dinokit.operators.training.graphs import GraphedSteps, Tensors, send, take_step
 from dinokit.operators.training.losses import Samples, derivative_informed_loss, random_directions
 from dinokit.operators.training.optimizers import build_optimizer
 from dinokit.operators.training.processes import Processes
 from dinokit.operators.training.settings import TrainingSettings
-from dinokit.operators.training.soap import SOAP
 from dinokit.optim import GradientNoise, LossOptimizer, NoiseEstimate
 from dinokit.optim.seeding import generator_at
 
@@ -34,45 +34,45 @@ class Stepper:
         automatic = settings.precision == "auto" and is_dense and has_bfloat16(device)
         low = automatic or settings.precision == "bfloat16"
         self.products = torch.bfloat16 if low else torch.float32
-        self.optimizer = build_optimizer(self._params, settings, self.products)
+        batches = len(samples.inputs) / (settings.batch_size or 1)
+        steps = (settings.epochs or 1) * math.ceil(batches)
+        self.optimizer = build_optimizer(self._params, settings, self.products, steps=steps)
         self._samples = samples.to(device) if _fits(samples, device) else samples
         self._is_users = built_in is None
         self._noise = None
         if settings.batch_growth == "norm-test":
             self._noise = GradientNoise(self._params, distributed=False)
-        self._graph = None
-        steady = settings.batch_growth == "fixed" and not hasattr(self.optimizer, "probe_due")
-        if device.type == "cuda" and settings.cuda_graphs and is_dense and steady:
-            self._graph = Graphed(self._loss_and_gradients)
+        self._graphs = None
+        steady = is_dense and self._noise is None and GraphedSteps.suits(self.optimizer)
+        if settings.cuda_graphs and steady and processes.can_capture:
+            self._graphs = GraphedSteps(self._differentiate, self.optimizer, device)
 
     def __call__(self, rows: Tensor, step: int) -> tuple[Tensor, NoiseEstimate | None]:
         """Step on the samples `rows`. Return their loss, and their noise if that is measured."""
-        optimizer, processes = self.optimizer, self._processes
         generator = generator_at(self._settings.seed, "step", step)
         if self._is_users:  # It may have dropout.
-            torch.manual_seed(generator.initial_seed() + processes.rank)
-        directions = self._directions(len(rows), generator)
-        for param in self._params:
-            param.grad = None
-        losses = []
-        for part in torch.arange(len(rows)).chunk(_PARTS_FOR_NOISE if self._noise else 1):
-            own = part[processes.rank :: processes.size]
-            share = torch.tensor(len(own) * processes.size / len(rows))
-            own = own if len(own) else part[:1]  # It counts for nothing, and keeps all in step.
-            batch = self._samples.take(self._send(rows[own], self._samples.inputs.device))
-            arguments = [*batch, None if directions is None else directions[own], share]
-            loss = self._backward([t if t is None else self._send(t) for t in arguments])
-            processes.average([loss, *(p.grad for p in self._params if p.grad is not None)])
-            losses.append(loss)
+            torch.manual_seed(generator.initial_seed() + self._processes.rank)
+        directions, whole = self._directions(len(rows), generator), torch.arange(len(rows))
+        if self._graphs is not None:
+            return self._graphs(self._arguments(rows, whole, directions), len(rows)), None
+        self.optimizer.zero_grad()
+        losses, device = [], self._processes.device
+        for part in whole.chunk(_PARTS_FOR_NOISE if self._noise else 1):
+            arguments = self._arguments(rows, part, directions)
+            losses.append(
+                self._differentiate([t if t is None else send(t, device) for t in arguments])
+            )
             if self._noise:
                 self._noise.add(len(part))
         loss = torch.stack(losses).sum()
         noise = self._noise.estimate() if self._noise else None
-        if isinstance(optimizer, LossOptimizer | SOAP):
-            optimizer.step(loss=loss)
-        else:
-            optimizer.step()
+        take_step(self.optimizer, loss)
         return loss, noise
+
+    def synchronize(self) -> None:
+        """Raise if the device has skipped a step that was not finite. All processes must call."""
+        if isinstance(self.optimizer, LossOptimizer):
+            self.optimizer.synchronize()
 
     def _directions(self, samples: int, generator: torch.Generator) -> Tensor | None:
         known = (
@@ -83,33 +83,33 @@ class Stepper:
             return None
         return random_directions(samples, count, outputs, generator=generator)
 
-    def _send(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
-        """Queue a copy to the device, so that the host prepares one batch while another runs."""
-        device = device or self._processes.device
-        if tensor.device == device:
-            return tensor
-        return tensor.pin_memory().to(device, non_blocking=True)
+    def _arguments(self, rows: Tensor, part: Tensor, directions: Tensor | None) -> Tensors:
+        """Return, on the host, what this process needs for its share of a part of the batch."""
+        processes = self._processes
+        own = part[processes.rank :: processes.size]
+        share = torch.tensor(len(own) * processes.size / len(rows))
+        own = own if len(own) else part[:1]  # It counts for nothing, and keeps all in step.
+        is_resident = self._samples.inputs.device == processes.device
+        batch = [rows[own]] if is_resident else self._samples.take(rows[own])
+        return [None if directions is None else directions[own], share, *batch]
 
-    def _backward(self, arguments: Tensors) -> Tensor:
-        if self._graph is not None:
-            loss, *gradients = self._graph(arguments)
-            for param, gradient in zip(self._params, gradients, strict=True):
-                param.grad = gradient
-        elif isinstance(self.optimizer, LossOptimizer):
+    def _differentiate(self, arguments: Tensors) -> Tensor:
+        """Add to the gradients, and return the loss. Both are means over the processes."""
+        if isinstance(self.optimizer, LossOptimizer):
             loss = self.optimizer.backward(lambda: self._loss(arguments))
         else:
             (loss := self._loss(arguments)).backward()
-        return loss.detach().clone()
-
-    def _loss_and_gradients(self, arguments: Tensors) -> list[Tensor]:
-        loss = self._loss(arguments)
-        return [loss.detach(), *(g.contiguous() for g in torch.autograd.grad(loss, self._params))]
+        loss = loss.detach().clone()
+        self._processes.average([loss, *(p.grad for p in self._params if p.grad is not None)])
+        return loss
 
     def _loss(self, arguments: Tensors) -> Tensor:
-        *batch, directions, share = arguments
+        directions, share, *batch = arguments
+        if len(batch) == 1 and batch[0] is not None:
+            batch = list(self._samples.take(batch[0]))
         precision: contextlib.AbstractContextManager = contextlib.nullcontext()
         if self.products != torch.float32:
-            cache = self._graph is None
+            cache = self._graphs is None
             precision = torch.autocast(
                 self._processes.device.type, self.products, cache_enabled=cache
             )

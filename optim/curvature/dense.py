@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..kernel import working_dtype
-from ..scalars import Scalar
+from ..engine.kernel import working_dtype
+from ..engine.scalars import Scalar
 from .graph import GradientGraph
 
 _ROWS_AT_ONCE = 32

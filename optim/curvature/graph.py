@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..engine.torch_private import may_have_hooks
 from ..ranks import refuse_sharded
-from .shortcuts import cheaper_second_derivatives
 
 _AS_FUNCTION = (
     "Pass a function, as in `optimizer.backward(lambda: loss_of(model(x)))`, or run the forward "
@@ -57,7 +57,7 @@ def buffers_restored() -> Iterator[None]:
 class GradientGraph:
     """The gradient of a loss in every leaf tensor, with the graph that gives Hessian products."""
 
-    def __init__(self, loss: Tensor, *, shortcuts: bool = True) -> None:
+    def __init__(self, loss: Tensor) -> None:
         if not loss.requires_grad:
             raise RuntimeError(
                 "The loss has no graph. Compute it with gradients enabled, and do not detach it."
@@ -65,9 +65,13 @@ class GradientGraph:
         self._loss = loss = loss.view_as(loss) if loss.is_leaf else loss
         nodes = _checked_nodes([loss])
         self.leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        if not self.leaves:
+            raise RuntimeError(
+                f"The weights behind this loss cannot be found in torch {torch.__version__}. "
+                "Upgrade dinokit, or install an earlier torch."
+            )
         refuse_sharded(self.leaves, "An optimizer that takes curvature")
-        with cheaper_second_derivatives(nodes if shortcuts else []):
-            found = torch.autograd.grad(loss, self.leaves, create_graph=True, allow_unused=True)
+        found = torch.autograd.grad(loss, self.leaves, create_graph=True, allow_unused=True)
         self.gradients = {p: g for p, g in zip(self.leaves, found, strict=True) if g is not None}
         if any(gradient.layout is not torch.strided for gradient in self.gradients.values()):
             raise RuntimeError(
@@ -76,7 +80,7 @@ class GradientGraph:
             )
         _checked_nodes(self.gradients.values(), skip=nodes)
         # A tensor hook would run once above and again if the gradients were handed over.
-        self._hooked = any(leaf._backward_hooks for leaf in self.leaves)
+        self._hooked = any(map(may_have_hooks, self.leaves))
 
     def hessian_product(
         self,

@@ -5,23 +5,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernel import working_dtype
+from ..engine.kernel import working_dtype
+from ..engine.scalars import Scalar
 from ..ranks import Ranks
-from ..scalars import Scalar
 from ..seeding import generator_at
 from .graph import GradientGraph
 
 
-def random_signs(params: Sequence[Tensor], *position: int) -> list[Tensor]:
-    """Return independent signs shaped like `params`; complex ones get a sign for each part.
+def random_bytes(params: Sequence[Tensor], *position: int) -> Tensor:
+    """Return a random bit, eight to a number, for each real weight.
 
-    The signs depend on `position` alone, so that all micro-batches and ranks of a step share them.
+    They depend on `position` alone, so that all micro-batches and ranks of a step share them.
     """
-    sizes = [param.numel() * (1 + param.is_complex()) for param in params]
-    device = params[0].device
-    # Drawing is the slow part, so each random byte looks up eight signs.
+    count, device = sum(map(_real_size, params)) // 8 + 1, params[0].device
     generator = generator_at(*position, device=device)
-    draws = torch.randint(256, (sum(sizes) // 8 + 1,), generator=generator, device=device)
+    return torch.randint(256, (count,), generator=generator, device=device)
+
+
+def random_signs(params: Sequence[Tensor], draws: Tensor) -> list[Tensor]:
+    """Turn `random_bytes` into signs shaped like `params`; complex ones get one for each part."""
+    sizes, device = list(map(_real_size, params)), draws.device
+    # Drawing is the slow part, so each random byte looks up eight signs.
     bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device)
     table = (2 * (bits & 1) - 1).float()
     flat = table.index_select(0, draws).view(-1)[: sum(sizes)]
@@ -41,11 +45,12 @@ class DiagonalEstimate:
         self._sums: dict[Tensor, Tensor] = {}
 
     def add(
-        self, graph: GradientGraph, params: Sequence[Tensor], probes: int, *position: int
+        self, graph: GradientGraph, params: Sequence[Tensor], draws: Sequence[Tensor]
     ) -> Tensor:
-        """Add the mean over `probes` probes, and return 0, or NaN if the sum is not finite."""
-        for probe in range(probes):
-            signs = random_signs(params, *position, probe)
+        """Add the mean over one probe for each draw. Return 0, or NaN if it is not finite."""
+        probes = len(draws)
+        for probe, draw in enumerate(draws):
+            signs = random_signs(params, draw)
             products = graph.hessian_product(params, signs, last=probe == probes - 1)
             for param, sign, product in zip(params, signs, products, strict=True):
                 if product is not None:
@@ -83,3 +88,7 @@ class DiagonalEstimate:
 
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _real_size(param: Tensor) -> int:
+    return param.numel() * (1 + param.is_complex())

@@ -16,17 +16,20 @@ class Probing(LossOptimizer):
     """An optimizer that estimates curvature every `hessian_every` steps, inside `backward`."""
 
     _settings: tuple[str, ...] = ("_every",)
-    _shortcuts = True
+    takes_curvature = True
 
     @property
     def hessian_updates(self) -> int:
         """How many curvature estimates have entered the average."""
-        return self._progress["hessian_updates"]
+        return self._progress.get("hessian_updates", 0)
 
     @property
     def probe_due(self) -> bool:
         """Whether the coming step takes a curvature estimate."""
-        return self._progress["steps_taken"] % self._every == 0 or self._progress["awaiting_probe"]
+        progress = self._progress
+        return self.takes_curvature and (
+            progress["steps_taken"] % self._every == 0 or progress["awaiting_probe"]
+        )
 
     def probe(self, loss: Loss) -> None:
         """Take this step's curvature from a separate batch, if it is due. Call before `backward`.
@@ -39,7 +42,7 @@ class Probing(LossOptimizer):
             return
         with torch.enable_grad(), twice_differentiable(), buffers_restored():
             value = loss if isinstance(loss, Tensor) else loss()
-            self._add_to(self._separate, GradientGraph(value, shortcuts=self._shortcuts))
+            self._add_to(self._separate, GradientGraph(value))
         self._separate.batches += 1
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
@@ -47,7 +50,8 @@ class Probing(LossOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        refuse_sharded(self.param_groups[-1]["params"], type(self).__name__)
+        if self.takes_curvature:
+            refuse_sharded(self.param_groups[-1]["params"], type(self).__name__)
 
     def _new_estimate(self) -> Any:
         raise NotImplementedError
@@ -83,7 +87,7 @@ class Probing(LossOptimizer):
         if not self._backward_probes:
             super()._differentiate(loss)
             return
-        graph = GradientGraph(loss, shortcuts=self._shortcuts)
+        graph = GradientGraph(loss)
         estimate = self._ledger.curvature or self._new_estimate()
         graph.accumulate(self._add_to(estimate, graph))
         self._ledger.curvature = estimate

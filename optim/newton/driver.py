@@ -65,6 +65,10 @@ def minimize(
     It has converged when |g| <= `tolerance`: 1e-8 by default, or 1e-5 in float32. A finite sum is
     judged by its full gradient, a stream by |g|^2 + V / b. `callback(x, record)` sees every
     iterate, and stops the iteration by returning True.
+
+    >>> import torch
+    >>> minimize(lambda x: (x - 2).cosh().sum(), torch.zeros(2)).x.round()
+    tensor([2., 2.])
     """
     check_choice("method", method, get_args(Method))
     check_choice("order", order, get_args(Order))

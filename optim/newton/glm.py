@@ -51,6 +51,11 @@ class GeneralizedLinearModel(Objective):
     `family` is "logistic" (targets 0 and 1, or -1 and 1), "gaussian" (half the squared error),
     "poisson" (log link), or a function `loss(z, y)` that acts elementwise. With `intercept`, x_0 is
     a last, unpenalised entry of x.
+
+    >>> from dinokit.optim import minimize
+    >>> features, targets = torch.tensor([[1.0], [2.0]]), torch.tensor([3.0, 6.0])
+    >>> minimize(GeneralizedLinearModel(features, targets, family="gaussian")).x.round()
+    tensor([3.])
     """
 
     def __init__(

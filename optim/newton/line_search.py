@@ -27,7 +27,13 @@ E = TypeVar("E", bound=Evaluation)
 
 @dataclass(frozen=True, kw_only=True)
 class Armijo:
-    """Try t = 1, factor, factor^2, ... until f(x + t p) <= f(x) + slope t <g, p>."""
+    """Try t = 1, factor, factor^2, ... until f(x + t p) <= f(x) + slope t <g, p>.
+
+    >>> import torch
+    >>> from dinokit.optim import minimize
+    >>> minimize(lambda x: x.cosh().sum(), torch.ones(2), line_search=Armijo(0.3, 0.8)).converged
+    True
+    """
 
     slope: float = 0.1
     factor: float = 0.5

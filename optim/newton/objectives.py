@@ -106,6 +106,11 @@ class FiniteSum(Objective):
     `loss` returns the batch's mean loss, or one loss for each row. Derivatives are automatic,
     unless `gradient(x, *batch)` or `hessian(x, *batch)` gives that of the batch's mean. With both,
     the functions may leave torch and return arrays. Without data, `loss(x)` is a plain function.
+
+    >>> from dinokit.optim import minimize
+    >>> spread = FiniteSum(lambda x, y: (x - y).square().mean(), torch.tensor([1.0, 3.0]))
+    >>> minimize(spread, torch.zeros(1)).x.round()
+    tensor([2.])
     """
 
     def __init__(
@@ -135,7 +140,7 @@ class FiniteSum(Objective):
             return self._own(self._hessian, "hessian", x, (len(x), len(x)))
         with torch.enable_grad(), twice_differentiable():
             leaf = x.detach().requires_grad_()
-            return dense_hessian(GradientGraph(self._traced_loss(leaf), shortcuts=False), [leaf])
+            return dense_hessian(GradientGraph(self._traced_loss(leaf)), [leaf])
 
     def _call(self, function: Function, x: Tensor) -> Tensor:
         result = function(x if self.shape is None else x.view(self.shape), *self.data)
@@ -173,6 +178,13 @@ class FiniteSum(Objective):
 class Stream:
     """An expectation over endless samples. `draw(count, generator)` returns the objective, such as
     a `FiniteSum`, of `count` fresh ones.
+
+    >>> from dinokit.optim import minimize
+    >>> def draw(count, generator):
+    ...     values = 5 + torch.randn(count, generator=generator)
+    ...     return FiniteSum(lambda x, y: (x - y).square().mean(), values)
+    >>> minimize(Stream(draw), torch.zeros(1), tolerance=0.2).x.round()
+    tensor([5.])
     """
 
     def __init__(self, draw: Callable[[int, torch.Generator], Objective]) -> None:

@@ -18,7 +18,8 @@ from ..curvature.dense import (
 )
 from ..curvature.graph import GradientGraph, buffers_restored
 from ..curvature.probing import Probing
-from ..guard import check_step
+from ..engine.guard import check_step
+from ..engine.torch_private import copy_each
 from ..ranks import Distributed
 from .averaging import Weighting, averaged, check_averaging, safeguarded_solve
 from .line_search import Armijo, check_line_search
@@ -42,10 +43,15 @@ class AveragedNewton(Probing):
     t is 1, unless `step` gets a closure that evaluates the whole batch. The line search then calls
     it again, with the same random numbers and without changing buffers. Every step waits for the
     device.
+
+    >>> x = torch.zeros(2, requires_grad=True)
+    >>> optimizer = AveragedNewton([x])
+    >>> _ = optimizer.step(lambda: optimizer.backward((x - 3).square().sum()))
+    >>> x.detach().round()
+    tensor([3., 3.])
     """
 
     _settings = (*Probing._settings, "_averaging", "_min_eigenvalue", "_line_search")
-    _shortcuts = False
 
     def __init__(
         self,
@@ -160,7 +166,7 @@ class AveragedNewton(Probing):
 
         def place(length: float) -> None:
             moved = unflatten(start.x + length * direction, params)
-            torch._foreach_copy_(list(params), moved)
+            copy_each(list(params), moved)
 
         replay, gradients = self._replay, [param.grad for param in params]
         if replay is None or self._line_search is None:

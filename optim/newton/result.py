@@ -20,7 +20,14 @@ _ADVICE: dict[Reason, str] = {
 
 
 class Record(NamedTuple):
-    """One iterate. Its loss and gradient are those of its gradient batch."""
+    """One iterate. Its loss and gradient are those of its gradient batch.
+
+    >>> import torch
+    >>> from dinokit.optim import minimize
+    >>> first = minimize(lambda x: x.square().sum(), torch.ones(2)).history[0]
+    >>> first.step, first.loss
+    (0, 2.0)
+    """
 
     step: int
     loss: float
@@ -37,7 +44,14 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    """The last iterate `x`, why it was the last, and a record of each from the start on."""
+    """The last iterate `x`, why it was the last, and a record of each from the start on.
+
+    >>> import torch
+    >>> from dinokit.optim import minimize
+    >>> result = minimize(lambda x: x.square().sum(), torch.ones(2))
+    >>> result.converged, result.steps
+    (True, 1)
+    """
 
     x: Tensor
     reason: Reason

@@ -9,7 +9,11 @@ from ..arguments import check_count, check_not_negative, require
 
 
 class NoiseEstimate(NamedTuple):
-    """What one batch says of its own gradient g."""
+    """What one batch says of its own gradient g.
+
+    >>> NoiseEstimate(variance=4.0, squared_norm=0.5).variance
+    4.0
+    """
 
     variance: float
     """The sample variance V = sum |g_i - g|^2 / (b - 1) of the samples' gradients."""
@@ -52,6 +56,13 @@ class NormTest:
     Tol = theta |g|^2 + iota_t, a batch of b out of n samples passes if (1 - b/n) V / b <= Tol.
     Otherwise (derived) b <- ceil(V / (Tol + V/n)), but at most `max_growth` b. As |g|^2 includes
     the noise under test, theta must be below 1.
+
+    >>> from dinokit.optim import GrowingBatchSampler
+    >>> sampler = GrowingBatchSampler(1000, NormTest(initial=8))
+    >>> first = next(iter(sampler))
+    >>> sampler.step(NoiseEstimate(variance=100.0, squared_norm=1.0))
+    >>> len(first), sampler.batch_size
+    (8, 16)
     """
 
     initial: int = 32
@@ -90,7 +101,14 @@ class NormTest:
 
 @dataclass(frozen=True)
 class GrowthSchedule:
-    """Fixed batch sizes: a function of the step, or a table from first step to size."""
+    """Fixed batch sizes: a function of the step, or a table from first step to size.
+
+    `largest` limits the size.
+
+    >>> from dinokit.optim import GrowingBatchSampler
+    >>> [len(batch) for batch in GrowingBatchSampler(12, GrowthSchedule({0: 2, 2: 4}))]
+    [2, 2, 4, 4]
+    """
 
     sizes: Callable[[int], float] | Mapping[int, int]
     largest: int | None = field(default=None, kw_only=True)
@@ -114,7 +132,14 @@ class GrowthSchedule:
 
 @dataclass(frozen=True)
 class GeometricGrowth:
-    """Batches of ceil(initial factor^(step // every)) samples."""
+    """Batches of ceil(initial factor^(step // every)) samples.
+
+    `largest` limits the size.
+
+    >>> from dinokit.optim import GrowingBatchSampler
+    >>> [len(batch) for batch in GrowingBatchSampler(14, GeometricGrowth(2))]
+    [2, 4, 8]
+    """
 
     initial: int
     factor: float = 2.0

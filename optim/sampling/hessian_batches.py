@@ -17,6 +17,9 @@ class HessianBatches:
     Cyclic batches are consecutive blocks of one fixed order, wrapping round; that order is shuffled
     once unless `shuffle` is False. Random batches are independent draws without replacement. There
     is no state to save: index with the optimizer's `hessian_updates`.
+
+    >>> HessianBatches(5, 3, shuffle=False)[1]
+    tensor([3, 4, 0])
     """
 
     def __init__(

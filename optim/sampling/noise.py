@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import check_count
-from ..kernel import working_dtype
+from ..engine.kernel import working_dtype
 from ..ranks import Distributed, Ranks, is_sharded
 from .growth import NoiseEstimate
 
@@ -19,10 +19,18 @@ class GradientNoise:
     means m_k of b_k samples each, V = sum b_k |m_k - g|^2 / sum (1 - b_k / b).
 
     Under DDP `estimate` is collective, and all but the last micro-batch may run under `no_sync`.
+
+    >>> x = torch.zeros(1, requires_grad=True)
+    >>> noise = GradientNoise([x])
+    >>> for sample in (1.0, 3.0):
+    ...     (sample * x / 2).backward()
+    ...     noise.add(1)
+    >>> noise.estimate()
+    NoiseEstimate(variance=2.0, squared_norm=4.0)
     """
 
     def __init__(self, params: Iterable[Tensor], *, distributed: Distributed = True) -> None:
-        self._params, self._ranks = list(params), Ranks(distributed)
+        self._params, self._ranks = list(dict.fromkeys(params)), Ranks(distributed)
         self._counts: list[int] = []
         self._squares: list[Tensor] = []
         self._latest: dict[Tensor, Tensor] = {}

@@ -28,6 +28,10 @@ class GrowingBatchSampler(Sampler[list[int]]):
 
     Under `torch.distributed` sizes count all ranks' samples, each rank gets its share of every
     batch, and `step` is collective.
+
+    >>> from dinokit.optim import GeometricGrowth
+    >>> list(GrowingBatchSampler(7, GeometricGrowth(1), shuffle=False))
+    [[0], [1, 2], [3, 4, 5, 6]]
     """
 
     def __init__(

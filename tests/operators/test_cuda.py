@@ -1,11 +1,13 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import own_network
 from dinokit.operators import load_operator, train
 from dinokit.operators.training import stepping
 
-pytestmark = pytest.mark.cuda
+cuda = pytest.mark.cuda
 SMALL = {"width": 16, "depth": 2, "epochs": 2, "optimizer": "adam", "precision": "float32"}
 
 
@@ -14,6 +16,7 @@ def assert_alike(first, second, m):
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
 
 
+@cuda
 @pytest.mark.parametrize("graphs", [True, False])
 @pytest.mark.parametrize("architecture", ["residual", "mlp", "deeponet", "spectral", "attention"])
 def test_a_gpu_takes_the_steps_of_the_cpu(toy_data, architecture, graphs):
@@ -22,6 +25,34 @@ def test_a_gpu_takes_the_steps_of_the_cpu(toy_data, architecture, graphs):
     assert_alike(*runs, toy_data.parameters[:8])
 
 
+@cuda
+@pytest.mark.parametrize("optimizer", ["soap", "dan"])
+def test_a_graph_holds_the_whole_step(toy_data, monkeypatch, optimizer):
+    outside, step = [], stepping.Stepper.__call__
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)]
+            outside[-1] += not function.is_view and any(tensor.is_cuda for tensor in tensors)
+            return result
+
+    def counted(self, rows, number):
+        if number != 31:
+            return step(self, rows, number)
+        outside.append(0)
+        with Counting():
+            return step(self, rows, number)
+
+    settings = SMALL | {"optimizer": optimizer, "batch_size": len(toy_data), "epochs": 34}
+    expected = train(toy_data, device="cuda", cuda_graphs=False, **settings).operator
+    monkeypatch.setattr(stepping.Stepper, "__call__", counted)
+    found = train(toy_data, device="cuda", **settings).operator
+    assert 0 < outside[0] <= 20
+    assert_alike(found, expected, toy_data.parameters[:8])
+
+
+@cuda
 def test_streamed_samples_train_as_resident_ones(toy_data, monkeypatch):
     resident = train(toy_data, device="cuda", **SMALL).operator
     monkeypatch.setattr(stepping, "_SHARE_OF_GPU_MEMORY", 0.0)
@@ -33,8 +64,9 @@ def test_streamed_samples_train_as_resident_ones(toy_data, monkeypatch):
 @pytest.mark.parametrize(
     "choice", [{}, {"optimizer": "dan"}, {"optimizer": "ngnmd"}, {"network": own_network.build}]
 )
-def test_a_model_from_a_gpu_has_learnt_and_loads_on_the_cpu(toy_data, tmp_path, choice):
-    result = train(toy_data, tmp_path, device="cuda", epochs=10, width=16, **choice)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+def test_a_model_from_a_gpu_has_learnt_and_loads_on_the_cpu(toy_data, tmp_path, choice, device):
+    result = train(toy_data, tmp_path, device=device, epochs=10, width=16, **choice)
     assert result.history[-1]["loss"] < result.history[0]["loss"]
     loaded = load_operator(tmp_path, network=choice.get("network"))
     assert_alike(loaded, result.operator, toy_data.parameters[:8])

@@ -8,7 +8,7 @@ import torch
 import own_network
 from dinokit.data.support.errors import InputError, StoppedError
 from dinokit.operators import load_operator, train
-from dinokit.operators.training import optimizers
+from dinokit.operators.training import meeting, optimizers
 from dinokit.operators.training.folder import RunFolder
 from launch import DINOKIT, TORCHRUN, finish, run, start, wait_until
 
@@ -59,7 +59,7 @@ def test_a_default_rate_that_diverges_is_halved_also_across_a_stop(
         if caplog.records and done == 30:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(optimizers, "_SOAP_RATE", 1.0)
+    monkeypatch.setitem(optimizers._TUNED["soap"], "full_batch_lr", 1.0)
     with pytest.raises(StoppedError):
         train(toy_data, tmp_path, progress=stop_after_a_restart, **settings)
     resumed = train(toy_data, tmp_path, **settings)
@@ -137,3 +137,25 @@ def test_two_ranks_equal_one_process(toy_data, tmp_path, choice):
     alone, m = train(toy_data, **settings).operator, toy_data.parameters[:20]
     pair = load_operator(tmp_path).value_and_jacobian(m)
     torch.testing.assert_close(pair, alone.value_and_jacobian(m), atol=2e-5, rtol=0)
+
+
+def test_the_ranks_of_mpiexec_are_one_job(toy_data, tmp_path):
+    settings, out = SMALL | {"precision": "float32", "epochs": 2}, tmp_path / "run"
+    (out / ".ranks").mkdir(parents=True)
+    for left_by_a_killed_job in ("answer", "rank-1"):
+        (out / ".ranks" / left_by_a_killed_job).write_text("0 0")
+    job = *DINOKIT, "train", toy_data.path, "--out", out, *words(settings)
+    printed = run(*job, ranks=2).succeeded()
+    assert printed.out.count("The worst samples") == printed.err.count("Training: 2/2") == 1
+    assert not (out / ".ranks").exists()
+    alone, m = train(toy_data, **settings).operator, toy_data.parameters[:20]
+    pair = load_operator(out).value_and_jacobian(m)
+    torch.testing.assert_close(pair, alone.value_and_jacobian(m), atol=2e-5, rtol=0)
+
+
+def test_a_rank_that_nobody_joins_trains_alone(toy_data, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(meeting, "_PATIENCE", 0.1)
+    for name, value in {"PMI_SIZE": "2", "PMI_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert train(toy_data, tmp_path, **SMALL).test is not None
+    assert "rank 1 works alone" in caplog.text

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from dinokit.optim import scalars
 from dinokit.optim.curvature import hutchinson
+from dinokit.optim.engine import scalars
 
 
 @pytest.fixture

@@ -4,11 +4,10 @@ import functools
 
 import pytest
 import torch
-import torch._inductor
 
 from dinokit import optim
-from dinokit.optim import compilation
-from dinokit.optim.kernel import working_dtype
+from dinokit.optim.engine import compilation
+from dinokit.optim.engine.kernel import working_dtype
 from launch import python
 
 from . import zoo
@@ -45,26 +44,22 @@ def built(monkeypatch):
     assert not compilation._broken
 
 
-@pytest.fixture
-def traced_only(monkeypatch):
-    """Run the traced graphs as they are, which saves the seconds that compiling each takes."""
-    fresh = functools.cache(compilation._for_host.__wrapped__)
-    monkeypatch.setattr(compilation, "_for_host", fresh)
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_, **__: graph)
-
-
-@pytest.mark.parametrize("name", zoo.DIAGONAL)
-def test_traced_equals_eager(name, traced_only, built):
-    found, expected = (run(zoo.DIAGONAL[name], compile=c)[0] for c in (True, False))
-    assert len(built) == 6
-    assert_close(found, expected, 5e-6)
-
-
-@pytest.mark.parametrize("name", ["NGNMD", "DAN"])
+@pytest.mark.parametrize(
+    "name", ["NGNMD", "NGNMD-2", "IAM", "MomoAdam", "DAN-periodic", "DAN-signed", "AdaHessian"]
+)
 def test_compiled_equals_eager(name, built):
     found, expected = (run(zoo.DIAGONAL[name], compile=c)[0] for c in (True, False))
     assert len(built) == 6
     assert_close(found, expected, 5e-6)
+
+
+@pytest.mark.parametrize("name", ["AutoNGN", "Composed"])
+def test_compiled_equals_eager_in_the_eigenbases(name, built):
+    found, expected = (
+        zoo.trained(functools.partial(zoo.ALL[name], compile=c)) for c in (True, False)
+    )
+    assert built
+    assert_close(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -118,11 +113,11 @@ def test_a_replaced_weight_tensor_is_followed():
     assert_close(zoo.trained(functools.partial(build, compile=True), step), zoo.trained(build))
 
 
-def test_a_small_job_never_calls_the_compiler_and_a_large_one_soon_does(traced_only, built):
+def test_a_small_job_never_calls_the_compiler_and_a_large_one_soon_does(built):
     zoo.trained(optim.NGNMD, steps=200, dtype=torch.float32)
     run(optim.NGNMD, steps=10)
     assert not built
-    x = torch.zeros(2**24, requires_grad=True)
+    x = torch.zeros(2**22, requires_grad=True)
     optimizer, x.grad = optim.NGNMD([x]), torch.ones_like(x)
     for step in range(1, 10):
         optimizer.step(loss=1.0)
@@ -156,7 +151,7 @@ for weights, compiled in ((x, True), (y, False)):
         optimizer.step(loss=1e9)
 assert torch.equal(x, y) and x.min() < 1
 """
-    ended = python(code, env={"CXX": tmp_path / "none", "TORCHINDUCTOR_CACHE_DIR": tmp_path})
+    ended = python(code, env={"CXX": tmp_path / "none"})
     assert ended.succeeded().err.count("runs uncompiled") == 1
 
 

@@ -5,10 +5,18 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dinokit.optim import DAN, AveragedNewton, HessianBatches
+from dinokit.optim import (
+    DAN,
+    DAN2,
+    NGNDAN,
+    AdaHessian,
+    AveragedNewton,
+    DiagonalNewton,
+    HessianBatches,
+)
 from dinokit.optim.curvature.dense import dense_hessian
 from dinokit.optim.curvature.graph import GradientGraph
-from dinokit.optim.curvature.hutchinson import random_signs
+from dinokit.optim.curvature.hutchinson import random_bytes, random_signs
 
 from . import zoo
 from .zoo import assert_close, assert_same, loss_of, plain_step, weights
@@ -40,9 +48,8 @@ def test_first_estimate_of_a_diagonal_is_exact():
 
 def test_signs_are_independent_and_leave_the_global_generator_alone():
     params, state = [torch.empty(3, 3), torch.empty(11)], torch.get_rng_state()
-    signs = torch.stack(
-        [torch.cat([s.flatten() for s in random_signs(params, 0, k)]) for k in range(2000)]
-    )
+    draws = [random_signs(params, random_bytes(params, 0, k)) for k in range(2000)]
+    signs = torch.stack([torch.cat([sign.flatten() for sign in draw]) for draw in draws])
     assert_same(torch.get_rng_state(), state)
     assert set(signs.flatten().tolist()) == {-1, 1}
     assert signs.mean(0).abs().max() < 0.09
@@ -68,7 +75,7 @@ def test_a_hessian_is_taken_every_so_many_steps(probes):
 def test_a_separate_batch_gives_the_curvature_and_not_the_gradient(order):
     curvatures = torch.arange(1.0, 13.0, dtype=torch.float64).view(6, 2)
     x = torch.ones(2, dtype=torch.float64, requires_grad=True)
-    optimizer = DAN([x], lr=0.1, average="signed", hessian_every=2)
+    optimizer = DAN([x], lr=0.1, average="signed", hessian_every=2, safeguard=False)
     batches, used, expected = HessianBatches(6, 2, order=order), [], x.detach().clone()
 
     def hessian_loss():
@@ -97,47 +104,28 @@ def test_cyclic_batches_wrap_round_one_order_and_random_ones_do_not():
         assert (counts - 4000 / samples).abs().max() < 4 * (4000 / samples) ** 0.5
 
 
-LAYERS = {
-    "convolution": (lambda: nn.Conv2d(2, 4, 3, padding=1), (3, 2, 5, 5)),
-    "strided, grouped": (lambda: nn.Conv2d(2, 4, 2, 2, dilation=2, groups=2), (3, 2, 7, 6)),
-    "transposed": (lambda: nn.ConvTranspose2d(2, 3, 2, 2, output_padding=1), (3, 2, 3, 3)),
-    "one dimension": (lambda: nn.Conv1d(2, 3, 2, bias=False), (3, 2, 6)),
-    "unbatched": (lambda: nn.Conv1d(2, 3, 2, padding="valid"), (2, 6)),
-    "three dimensions": (lambda: nn.Conv3d(2, 2, 2), (2, 2, 3, 3, 3)),
-    "batch norm": (lambda: nn.BatchNorm2d(2), (3, 2, 4, 4)),
-    "plain batch norm": (lambda: nn.BatchNorm1d(2, affine=False), (6, 2)),
-    "frozen batch norm": (lambda: nn.BatchNorm1d(2).eval(), (6, 2)),
-    "instance norm": (lambda: nn.InstanceNorm1d(2, affine=True), (3, 2, 5)),
-    "linear": (lambda: nn.Linear(4, 3), (5, 4)),
-    "linear on sequences": (lambda: nn.Linear(4, 3), (2, 5, 4)),
-    "relu": (lambda: nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), (5, 4)),
-    "gelu": (lambda: nn.Sequential(nn.Linear(4, 3), nn.GELU(), nn.Linear(3, 2)), (5, 4)),
-    "tanh gelu": (lambda: nn.Sequential(nn.Linear(4, 3), nn.GELU("tanh")), (5, 4)),
-}
-
-
-@pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("frozen", [None, "input", "weight"])
-def test_hessian_products_equal_torchs_own(name, frozen):
+@pytest.mark.parametrize("kind", [DAN, DAN2, DiagonalNewton, NGNDAN, AdaHessian])
+@pytest.mark.parametrize(
+    "loss", [nn.L1Loss(), nn.HuberLoss(delta=0.05), lambda y, t: (1 - y * t.sign()).relu().mean()]
+)
+def test_a_loss_without_curvature_falls(kind, loss):
     torch.manual_seed(0)
-    build, shape = LAYERS[name]
-    layer, inputs = build().double(), torch.randn(shape, dtype=torch.float64)
-    for label, param in layer.named_parameters():
-        nn.init.normal_(param).requires_grad_(not (frozen == "weight" and "weight" in label))
-    gain = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
-    candidates = gain, inputs.requires_grad_(frozen != "input"), *layer.parameters()
-    params = [param for param in candidates if param.requires_grad]
-    vectors = [torch.randn_like(param) for param in params]
+    model, x = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 1)), torch.randn(64, 3)
+    optimizer, values = kind(model.parameters()), []
+    for _ in range(60):
+        optimizer.zero_grad()
+        values.append(optimizer.backward(loss(model(x), x[:, :1].sin())).item())
+        optimizer.step()
+    assert values[-1] < values[0]
 
-    def loss():
-        return (gain * layer(inputs.sin()) + 0.3).cos().sum()
 
-    gradients = torch.autograd.grad(loss(), params, create_graph=True)
-    graph = GradientGraph(loss())
-    assert_close([graph.gradients[param] for param in params], gradients)
-    expected = torch.autograd.grad(gradients, params, vectors)
-    for last in (False, True):
-        assert_close(graph.hessian_product(params, vectors, last=last), expected)
+@pytest.mark.parametrize(("safeguard", "expected"), [(True, 0.99), (False, -99.0)])
+def test_the_published_rule_divides_by_eps_where_there_is_no_curvature(safeguard, expected):
+    x = torch.ones(1, requires_grad=True)
+    optimizer = DAN([x], safeguard=safeguard)
+    optimizer.backward(x.abs().sum())
+    optimizer.step()
+    assert x.item() == pytest.approx(expected)
 
 
 def test_dense_hessian_equals_torch_func():
@@ -151,7 +139,7 @@ def test_dense_hessian_equals_torch_func():
         }
         return loss_of(lambda inputs: torch.func.functional_call(model, shaped, inputs), batch)
 
-    graph = GradientGraph(loss_of(model, batch), shortcuts=False)
+    graph = GradientGraph(loss_of(model, batch))
     expected = torch.func.jacrev(torch.func.grad(loss))(weights(model))
     assert_close(dense_hessian(graph, list(params.values())), expected)
 

@@ -8,12 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dinokit import optim
-from dinokit.optim import compilation
+from dinokit.operators.training.graphs import GraphedSteps
+from dinokit.optim.engine import compilation
+from dinokit.optim.ranks import Ranks
 
 from . import zoo
 from .zoo import assert_close, assert_same, loss_of, plain_step, snapshot, trained
 
-diagonal = pytest.mark.parametrize("build", zoo.DIAGONAL.values(), ids=list(zoo.DIAGONAL))
+composed = pytest.mark.parametrize("build", zoo.COMPOSED.values(), ids=list(zoo.COMPOSED))
 cuda = pytest.mark.cuda
 
 
@@ -33,7 +35,7 @@ def accumulating_step(model, optimizer, batch):
     optimizer.step()
 
 
-@diagonal
+@composed
 def test_device_path_equals_the_hosts_and_reads_no_number(build, as_on_accelerator):
     def step(*arguments):
         with NoReading():
@@ -61,7 +63,7 @@ def test_device_passes_are_traced_whole_and_once(name, as_on_accelerator, monkey
     assert len(graphs) == 2
 
 
-@diagonal
+@composed
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 def test_a_bad_step_is_skipped_and_raises_later(build, device, as_on_accelerator):
     if device == "cpu":
@@ -93,7 +95,7 @@ def test_a_checkpoint_does_not_hide_a_negative_loss(as_on_accelerator):
 
 
 @cuda
-@diagonal
+@composed
 def test_a_cuda_step_makes_no_host_synchronisation(build):
     def step(*arguments):
         torch.cuda.set_sync_debug_mode("error")
@@ -106,7 +108,7 @@ def test_a_cuda_step_makes_no_host_synchronisation(build):
 
 
 @cuda
-@pytest.mark.parametrize("name", [*zoo.LOSS_ONLY, "AveragedNewton"])
+@pytest.mark.parametrize("name", [*zoo.LOSS_ONLY, *zoo.MATRIX, "AveragedNewton"])
 def test_cuda_equals_the_cpu(name):
     """Hutchinson's signs come from the device's own generator, so those methods are left out."""
     assert_close(trained(zoo.ALL[name], device="cuda"), trained(zoo.ALL[name]))
@@ -133,3 +135,45 @@ def test_minimize_on_cuda_equals_the_cpu():
     )
     assert found.converged
     assert_close(found.x.cpu(), expected.x, 1e-7)
+
+
+def test_ranks_raise_a_fixed_number_of_steps_after_a_bad_one(as_on_accelerator, monkeypatch):
+    """However soon the verdict arrives, which differs from rank to rank."""
+    as_on_accelerator()
+    monkeypatch.setattr(Ranks, "size", 2)
+    monkeypatch.setattr(Ranks, "average", lambda self, values, device: values)
+    model, (batch,) = zoo.network(), zoo.batches(1)
+    optimizer = optim.NGNMD(model.parameters())
+    for targets in (math.nan * batch[1], batch[1], batch[1]):
+        plain_step(model, optimizer, (batch[0], targets))
+    with pytest.raises(FloatingPointError):
+        plain_step(model, optimizer, batch)
+    assert_same(zoo.weights(model), zoo.weights(zoo.network()))
+
+
+@cuda
+@pytest.mark.parametrize("name", ["NGNMD-2", "MomoAdam", "DAN-periodic", "SOAP", "Muon", "AutoNGN"])
+def test_a_replayed_graph_takes_the_same_steps(name):
+    build = zoo.ALL[name]
+    device, results = torch.device("cuda", 0), []
+    for graphed in (False, True):
+        model = zoo.network().to(device)
+        optimizer = build(model.parameters())
+
+        def differentiate(batch, model=model, optimizer=optimizer):
+            return optimizer.backward(loss_of(model, batch))
+
+        graphs = GraphedSteps(differentiate, optimizer, device)
+        for batch in zoo.batches(14):
+            optimizer.param_groups[0]["lr"] *= 0.9
+            if graphed:
+                graphs(batch, 8)
+            else:
+                plain_step(model, optimizer, [tensor.to(device) for tensor in batch])
+        results.append(zoo.weights(model).cpu())
+    assert graphs._captured
+    assert_close(results[1], results[0], 1e-8)
+    graphs((batch[0], math.nan * batch[1]), 8)
+    with pytest.raises(FloatingPointError):
+        optimizer.synchronize()
+    assert_same(zoo.weights(model).cpu(), results[1])

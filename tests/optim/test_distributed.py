@@ -67,8 +67,8 @@ def test_ranks_search_one_line(on_ranks):
     zoo.assert_close(first, alone, 1e-8)
 
 
-@pytest.mark.parametrize("name", zoo.CURVATURE)
-def test_curvature_under_fsdp_is_refused_by_the_constructor(on_ranks, name):
+@pytest.mark.parametrize("name", zoo.CURVATURE | zoo.MATRIX)
+def test_curvature_or_whole_matrices_under_fsdp_are_refused_by_the_constructor(on_ranks, name):
     for message in on_ranks(("fsdp", name)):
         assert "cannot train sharded parameters" in message
 

@@ -38,7 +38,7 @@ def bowl(x):
         ("NGND", {}, (0.1333378220, -0.2555918785)),
         ("NGNMD", {}, (0.7791265115, -1.7769150674)),
         ("NGNMD", {"version": 2}, (0.7292521276, -1.7748938016)),
-        ("NGNMD", {"weight_decay": 0.1}, (0.5264421458, -1.2553780560)),
+        ("NGNMD", {"weight_decay": 0.1, "decay": "decoupled"}, (0.5264421458, -1.2553780560)),
         ("NGNMD", {"weight_decay": 0.1, "decay": "coupled"}, (0.5543930516, -1.2959908484)),
     ],
 )
@@ -115,7 +115,7 @@ FORMULAS = [
         lambda s, t, x, f, g, h: x - ngn_size(C, f, g @ g) * g - C * WD * x,
     ),
     ("NGND", BOUNDED | {"precondition": True}, ngnd_preconditioned),
-    ("NGNMD", BOUNDED | DECAYING | {"decay": "adamw"}, ngnmd_with_adamw_decay),
+    ("NGNMD", BOUNDED | DECAYING, ngnmd_with_adamw_decay),
     ("SPSMax", BOUNDED, lambda s, t, x, f, g, h: x - min(C, f / (0.5 * g @ g)) * g),
     ("ALRSMAG", BOUNDED | DECAYING, alr_smag),
     ("MomSPSMax", BOUNDED, lambda s, t, x, f, g, h: heavy_ball(s, x, min(C, f / (g @ g)) * g)),
@@ -189,7 +189,7 @@ def test_momo_agrees_with_momo_opt(name, lr, decay, bound):
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 def test_adahessian_agrees_with_pytorch_optimizer(probes, monkeypatch):
     options = {"lr": 0.05, "eps": 1e-4, "weight_decay": 0.01}
-    ours = zoo.trained(lambda params: optim.AdaHessian(params, **options), steps=10)
+    ours = zoo.trained(lambda p: optim.AdaHessian(p, safeguard=False, **options), steps=10)
     sizes = [param.numel() for param in zoo.network().parameters()]
     parts = (part for signs in probes for part in signs.split(sizes))
     monkeypatch.setattr(torch, "randint_like", lambda p, *_: (next(parts).view_as(p) + 1) / 2)
@@ -215,20 +215,13 @@ def test_adahessian_averages_over_each_kernel():
     zoo.assert_close(path[0], 1 - curvature / curvature.mean((2, 3), keepdim=True))
 
 
-@pytest.mark.parametrize(("decay", "strength"), [("adamw", 1), ("decoupled", 10)])
+@pytest.mark.parametrize(("decay", "strength"), [({}, 1), ({"decay": "decoupled"}, 10)])
 def test_strength_of_the_decay_beside_adamw(decay, strength):
     def build(params):
-        return optim.NGNMD(params, lr=1e-2, weight_decay=1e-3, decay=decay)
+        return optim.NGNMD(params, lr=1e-2, weight_decay=1e-3, **decay)
 
     path, _ = descend(build, lambda x: 0 * x.sum() + 1, [1.0], 100)
     assert float(1 - path[-1] / path[-2]) == pytest.approx(strength * 1e-5, rel=0.01)
-
-
-def test_default_decay_says_how_strong_it_is(caplog):
-    optim.NGNMD(zoo.network().parameters(), weight_decay=0.01, decay="decoupled")
-    assert not caplog.text
-    optim.NGNMD(zoo.network().parameters(), weight_decay=0.01)
-    assert "as strong as AdamW's 0.1" in caplog.text
 
 
 def test_step_size_can_be_read():

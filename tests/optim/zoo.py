@@ -36,10 +36,27 @@ HUTCHINSON = {
     "AdaHessian": partial(optim.AdaHessian, **_DAN),
 }
 DIAGONAL = LOSS_ONLY | HUTCHINSON
+GRADIENT_ONLY = {
+    "SOAP": partial(optim.SOAP, lr=0.03, refresh=4, spike=1.1, weight_decay=0.1),
+    "Muon": partial(optim.Muon, lr=0.05),
+}
+MATRIX = GRADIENT_ONLY | {
+    "NGNSOAP": partial(optim.NGNSOAP, lr=0.05, largest_side=3),
+    "AutoNGN": partial(optim.AutoNGN, total_steps=60),
+    "Composed": partial(
+        optim.Composed,
+        lr=0.05,
+        direction=optim.parts.Eigenbasis(),
+        step_size=optim.parts.Polyak(),
+        momentum=optim.parts.HeavyBall(0.5),
+        decay=optim.parts.Proximal(0.1),
+    ),
+}
+COMPOSED = DIAGONAL | MATRIX
 CURVATURE = HUTCHINSON | {
     "AveragedNewton": partial(optim.AveragedNewton, lr=0.3, min_eigenvalue=1.0, line_search=None)
 }
-ALL = LOSS_ONLY | CURVATURE
+ALL = LOSS_ONLY | MATRIX | CURVATURE
 
 
 WIDE = 1500
@@ -49,6 +66,15 @@ WIDE = 1500
 def network(dtype=torch.float64, middle=nn.Tanh, width=5):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, width), middle(), nn.Linear(width, 3)).to(dtype)
+
+
+def mixed_network():
+    """Return a network with a convolution, a tall matrix, and two matrices of one shape."""
+    torch.manual_seed(0)
+    layers = [nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 4, 2), nn.Flatten()]
+    for inputs, outputs in ((4, 4), (4, 8), (8, 3)):
+        layers += [nn.Tanh(), nn.Linear(inputs, outputs)]
+    return nn.Sequential(*layers).double()
 
 
 def batches(count, dtype=torch.float64, size=8):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .ranks import is_sharded
+from ..ranks import whole
+from .torch_private import version
 
 
 class GradientMark(NamedTuple):
@@ -22,7 +23,7 @@ class GradientMark(NamedTuple):
     def of(cls, params: Iterable[Tensor]) -> GradientMark | None:
         for param in params:
             if param.grad is not None and param.requires_grad:
-                return cls(param, weakref.ref(param.grad), param.grad._version)
+                return cls(param, weakref.ref(param.grad), version(param.grad))
         return None
 
     @property
@@ -32,7 +33,7 @@ class GradientMark(NamedTuple):
     @property
     def untouched(self) -> bool:
         gradient = self.param.grad
-        return gradient is not None and not self.replaced and gradient._version == self.version
+        return gradient is not None and not self.replaced and version(gradient) == self.version
 
 
 def any_gradient(params: Iterable[Tensor]) -> bool:
@@ -100,9 +101,7 @@ def plain_loss(loss: Any) -> Tensor:
             f"The loss must be one real number, but it is {loss.dtype} of shape "
             f"{tuple(loss.shape)}. Reduce it, for instance with `.mean()`."
         )
-    loss = loss.detach()
-    if is_sharded(loss):
-        loss = loss.full_tensor()
+    loss = whole(loss.detach())
     if loss.ndim:
         loss = loss.reshape(())
     return loss if loss.dtype in (torch.float32, torch.float64) else loss.float()
@@ -113,13 +112,14 @@ def calling_scaler() -> torch.amp.GradScaler | None:
 
     A scaler unscales the gradients, but tells the optimizer nothing, and the ledger's loss and
     curvature need the same division. Torch's protocol for asking (`_step_supports_amp_scaling`)
-    withholds the scale after `unscale_`, and makes Lightning refuse gradient clipping.
+    withholds the scale after `unscale_`, and makes Lightning refuse gradient clipping. So this
+    looks for any method of that public class among the callers, whatever its name.
     """
     frame = inspect.currentframe()
-    for _ in range(16):
-        frame = frame.f_back if frame is not None else None
-        if frame is not None and frame.f_code.co_name == "_maybe_opt_step":
+    while frame is not None:
+        if (code := frame.f_code).co_argcount and code.co_varnames[0] == "self":
             caller = frame.f_locals.get("self")
-            if isinstance(caller, torch.amp.GradScaler):
+            if issubclass(type(caller), torch.amp.GradScaler):
                 return caller
+        frame = frame.f_back
     return None

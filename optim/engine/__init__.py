@@ -1,0 +1,1 @@
+"""What runs a step: flat blocks and stacks of weights, kernels, and the checks around them."""
