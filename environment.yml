@@ -60,6 +60,9 @@ dependencies:
       - momo-opt
       - pytorch-optimizer
       - neuraloperator
+      - timm
+      - schedulefree
+      - prodigyopt
       - onnx
       - onnxruntime
       - onnxscript

@@ -22,6 +22,10 @@ _EXTRA_OF = {
         "filelock",
         "pytorch_optimizer",
         "neuralop",
+        "transformers",
+        "timm",
+        "schedulefree",
+        "prodigyopt",
     ),
     "pde": ("numba", "llvmlite", "sksparse", "netCDF4", "requests"),
     "cli": (

@@ -1,3 +1,11 @@
 """The papers' experiments, and benchmarks of speed and accuracy."""
 
-NAMES = ("dino", "hessian-averaging", "adaptive-sampling", "ngn-toys", "vision", "language")
+NAMES = (
+    "dino",
+    "hessian-averaging",
+    "adaptive-sampling",
+    "ngn-toys",
+    "vision",
+    "language",
+    "tuning",
+)

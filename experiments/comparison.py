@@ -12,11 +12,17 @@ from dinokit.experiments.contenders import CONTENDERS, ContenderName
 from dinokit.experiments.fitting import FitSettings, Task, fit
 from dinokit.experiments.sensitivity import best_rate, by_rate, good_rates, sensitivity
 from dinokit.experiments.study import Count, Rates, Several, StudySettings
-from dinokit.experiments.sweep import Sweep, Trial, grid, grouped, matching
+from dinokit.experiments.sweep import Sweep, Trial, grouped, matching
+
+_USUAL = (
+    *("sgdm", "ngn", "ngnm", "momo", "momspsmax", "alrsmag"),
+    *("adam", "momoadam", "ngnmd", "ngnmdv2", "ngnd"),
+    *("adahessian", "dan", "dan2", "ngndan"),
+)
 
 
 class ComparisonSettings(StudySettings, FitSettings):
-    optimizers: Several[ContenderName] = Field(default=tuple(CONTENDERS), min_length=1)
+    optimizers: Several[ContenderName] = Field(default=_USUAL, min_length=1)
     rates: Rates
     seeds: Count = 3
 
@@ -41,10 +47,15 @@ class Comparison:
         steps: int,
         options: ComparisonSettings,
         metric: Metric,
-        **common: Any,
     ) -> None:
-        common |= options.model_dump(exclude={"optimizers", "rates", "seeds"}, mode="json")
-        trials = grid(seed=range(options.seeds), optimizer=options.optimizers, lr=options.rates)
+        common = options.model_dump(exclude={"optimizers", "rates", "seeds"}, mode="json")
+        common["data"] = task.checksum
+        trials = [
+            {"seed": seed, "optimizer": name, "lr": lr}
+            for seed in range(options.seeds)
+            for name in options.optimizers
+            for lr in (options.rates if CONTENDERS[name].takes("lr") else (1.0,))
+        ]
         work = partial(fit, task, steps, options, sweep.processes)
         self._runs = grouped(sweep.run("training", work, trials, **common), "optimizer")
         self._curves = {name: by_rate(runs, metric.key) for name, runs in self._runs.items()}

@@ -1,4 +1,4 @@
-"""Trains one classifier of images or of next tokens, on one process or several, and can resume."""
+"""Trains one network on a task, on one process or several, and can resume."""
 
 import contextlib
 import itertools
@@ -7,19 +7,20 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.optim.swa_utils import update_bn
 
 from dinokit.data import InputError
-from dinokit.data.store.model_file import read_tree, write_tree
 from dinokit.data.support.settings import Settings
 from dinokit.experiments.contenders import build_contender
 from dinokit.experiments.study import Count
 from dinokit.experiments.sweep import Trial
+from dinokit.operators.training.checkpoints import Checkpoint
 from dinokit.operators.training.processes import Processes
 from dinokit.optim import LossOptimizer
 from dinokit.optim.seeding import generator_at
@@ -29,6 +30,7 @@ Part = Literal["validation", "test"]
 
 _RECORDS = 60
 _CHECKPOINT_SECONDS = 120.0
+_BATCHES_FOR_STATISTICS = 20
 _WARMUP, _LAST_SHARE = 0.1, 0.01
 
 
@@ -44,22 +46,33 @@ class FitSettings(Settings):
     clip: float = Field(default=0.0, ge=0)
     """The largest norm of a gradient. 0 is no limit."""
     hessian_every: Count = 1
+    safeguard: bool = False
+    """Whether the Newton family guards against missing curvature, or runs as published."""
     precision: Literal["float32", "bfloat16"] = "float32"
 
 
-class Task(Protocol):
-    """Examples and their network. The network's last axis has a score for each class."""
+class Task:
+    """Examples and their network. Unless `judge` is replaced, the network is a classifier."""
 
-    @property
-    def examples(self) -> int: ...
+    examples: int
+    checksum: str
 
-    def network(self) -> nn.Module: ...
+    def network(self) -> nn.Module:
+        raise NotImplementedError
 
     def training(self, batches: Iterator[tuple[Tensor, int]]) -> Iterator[Batch]:
         """Return the examples of each list of indices, changed at random by the seed beside it."""
+        raise NotImplementedError
 
     def held_out(self, part: Part, size: int, share: slice) -> Iterator[Batch]:
         """Return a share of the batches of examples that training never sees."""
+        raise NotImplementedError
+
+    def judge(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a batch's mean loss and, without gradients, each answer's error."""
+        scores, labels = model(inputs).flatten(0, -2).float(), labels.flatten()
+        loss = cross_entropy(scores, labels)
+        return loss, loss if torch.is_grad_enabled() else scores.argmax(dim=1) != labels
 
 
 def fit(
@@ -81,20 +94,22 @@ def fit(
             f"examples, and a multiple of processes times micro_batches, which is {parts}."
         )
     run = _Run(task, steps, settings, processes, trial)
-    if processes.on_first(checkpoint.exists):
-        run.restore(read_tree(checkpoint, torch.tensor))
+    saving = Checkpoint(checkpoint, processes, _CHECKPOINT_SECONDS)
+    if saved := saving.load():
+        run.restore(saved)
     else:
         run.first = run.metrics("validation")
     last: dict[str, float | None] = dict.fromkeys(["loss", "error", "test_loss", "test_error"])
-    with contextlib.suppress(FloatingPointError):
-        run.train(checkpoint)
+    devices = [processes.device] * (processes.device.type == "cuda")
+    with contextlib.suppress(FloatingPointError), torch.random.fork_rng(devices):
+        run.train(saving)
         last |= run.metrics("validation") | {f"test_{k}": v for k, v in run.metrics("test").items()}
     result: dict[str, Any] = last | {f"first_{name}": value for name, value in run.first.items()}
     for name in ("iteration_ms", "update_ms"):
         times = [record.pop(name) for record in run.records]
         result[name] = statistics.median(times[len(times) // 2 :]) if times else None
     weights = sum(param.numel() for param in run.params)
-    return result | {"weights": weights, "records": run.records}
+    return result | {"training_ms": 1e3 * run.seconds, "weights": weights, "records": run.records}
 
 
 def rate_share(schedule: str, step: int, steps: int) -> float:
@@ -125,55 +140,68 @@ class _Run:
         if processes.size > 1:
             self._model = nn.parallel.DistributedDataParallel(self._network)
         self.params = list(self._network.parameters())
-        options = s.model_dump(include={"weight_decay", "beta2", "hessian_every"})
-        self._optimizer = build_contender(trial["optimizer"], self.params, trial["lr"], **options)
+        offered = s.model_dump(include={"weight_decay", "beta2", "hessian_every", "safeguard"})
+        offered |= {"total_steps": steps, "products": getattr(torch, s.precision)}
+        self._optimizer = build_contender(trial["optimizer"], self.params, trial["lr"], **offered)
+        is_scheduled = not getattr(self._optimizer, "schedules_itself", False)
+        self._schedule = s.schedule if is_scheduled else "constant"
         self._rate, self._step = self._optimizer.param_groups[0]["lr"], 0
         self.first: dict[str, float] = {}
         self.records: list[dict[str, float]] = []
+        self.seconds = 0.0
+        """The time of the steps alone."""
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._network.load_state_dict(saved["weights"])
         self._optimizer.load_state_dict(saved["optimizer"])
-        self._step, self.first, self.records = saved["progress"]
+        self._step, self.first, self.records, self.seconds = saved["progress"]
 
-    def train(self, checkpoint: Path) -> None:
+    def train(self, checkpoint: Checkpoint) -> None:
         self._network.train()
-        saved_at, every = time.monotonic(), math.ceil(self._steps / _RECORDS)
+        optimizer: Any = self._optimizer
+        # Such an optimizer trains one set of weights, and is judged by their average.
+        if averages := hasattr(optimizer, "eval"):
+            optimizer.train()
+        every, start = math.ceil(self._steps / _RECORDS), self._clock()
         for batch in self._task.training(self._indices(self._step)):
             if self._step % every:
                 self._gradients(batch)
-                self._optimizer.step()
+                optimizer.step()
             else:
+                self.seconds += self._clock() - start
                 self.records.append(self._recorded_step(batch))
+                self.seconds, start = (
+                    self.seconds + self.records[-1]["iteration_ms"] / 1e3,
+                    self._clock(),
+                )
             self._step += 1
-            is_due = time.monotonic() - saved_at >= _CHECKPOINT_SECONDS
-            if self._step % math.gcd(every, 10) == 0 and self._processes.anyone(is_due):
-                self._save(checkpoint)
-                saved_at = time.monotonic()
+            if self._step % math.gcd(every, 10) == 0 and checkpoint.is_due():
+                checkpoint.save(self._state())
+        self.seconds += self._clock() - start
+        if isinstance(optimizer, LossOptimizer):
+            optimizer.synchronize()
+        if averages:
+            optimizer.eval()
+            batches = itertools.islice(self._indices(0), _BATCHES_FOR_STATISTICS)
+            update_bn(self._task.training(batches), self._network, self._processes.device)
 
     @torch.no_grad()
     def metrics(self, part: Part) -> dict[str, float]:
         self._network.eval()
-        processes, sums = (
-            self._processes,
-            torch.zeros(3, dtype=torch.float64, device=self._processes.device),
-        )
+        processes = self._processes
+        sums = torch.zeros(3, dtype=torch.float64, device=processes.device)
         size = self._s.batch_size // (processes.size * self._s.micro_batches)
-        for inputs, labels in self._task.held_out(
-            part, size, slice(processes.rank, None, processes.size)
-        ):
-            scores, labels = (
-                self._scores(self._network, inputs),
-                labels.to(processes.device).flatten(),
-            )
-            sums[0] += cross_entropy(scores, labels, reduction="sum")
-            sums[1] += (scores.argmax(dim=1) != labels).sum()
-            sums[2] += len(labels)
+        share = slice(processes.rank, None, processes.size)
+        for batch in self._task.held_out(part, size, share):
+            loss, errors = self._judged(self._network, *batch)
+            sums[0] += loss * len(errors)
+            sums[1] += errors.sum()
+            sums[2] += len(errors)
         processes.average([sums])
-        loss, error = (sums[:2] / sums[2]).tolist()
-        if not math.isfinite(loss):
+        mean_loss, error = (sums[:2] / sums[2]).tolist()
+        if not math.isfinite(mean_loss):
             raise FloatingPointError
-        return {"loss": loss, "error": error}
+        return {"loss": mean_loss, "error": error}
 
     def _indices(self, first: int) -> Iterator[tuple[Tensor, int]]:
         """Go through the examples in a new order for each epoch, less a last short batch."""
@@ -187,27 +215,29 @@ class _Run:
                 own = order[start + processes.rank : start + size : processes.size]
                 yield own, seed * self._steps + step
 
-    def _scores(self, model: nn.Module, inputs: Tensor) -> Tensor:
+    def _judged(self, model: nn.Module, *batch: Tensor) -> tuple[Tensor, Tensor]:
         device = self._processes.device
         with torch.autocast(device.type, torch.bfloat16, enabled=self._s.precision == "bfloat16"):
-            return model(inputs.to(device, non_blocking=True)).flatten(0, -2).float()
+            return self._task.judge(model, *(part.to(device, non_blocking=True) for part in batch))
 
     def _gradients(self, batch: Batch) -> Tensor:
         """Set this step's rate and gradients, and return its loss."""
         s, optimizer, device = self._s, self._optimizer, self._processes.device
-        share = rate_share(s.schedule, self._step, self._steps)
+        share = rate_share(self._schedule, self._step, self._steps)
+        # For dropout, which then repeats in a resumed run.
+        seed = generator_at(self._trial["seed"], self._step, self._processes.rank).initial_seed()
+        (torch.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         optimizer.param_groups[0]["lr"] = self._rate * share
         optimizer.zero_grad()
         pieces = zip(*(tensor.chunk(s.micro_batches) for tensor in batch), strict=True)
         total = torch.zeros((), device=device)
-        for number, (inputs, labels) in enumerate(pieces, 1):
+        for number, piece in enumerate(pieces, 1):
             with contextlib.ExitStack() as stack:
                 if number < s.micro_batches and self._model is not self._network:
                     stack.enter_context(self._model.no_sync())
                 if isinstance(optimizer, LossOptimizer):
                     stack.enter_context(optimizer.forward_context())
-                scores, labels = self._scores(self._model, inputs), labels.to(device).flatten()
-                loss = cross_entropy(scores, labels) / s.micro_batches
+                loss = self._judged(self._model, *piece)[0] / s.micro_batches
                 getattr(optimizer, "backward", Tensor.backward)(loss)
             total += loss.detach()
         if s.clip:
@@ -226,7 +256,7 @@ class _Run:
         update = float(nn.utils.get_total_norm(moves))
         if not math.isfinite(float(loss) + update):
             raise FloatingPointError
-        scheduled = self._trial["lr"] * rate_share(self._s.schedule, self._step, self._steps)
+        scheduled = self._trial["lr"] * rate_share(self._schedule, self._step, self._steps)
         return {
             "step": self._step,
             "loss": float(loss),
@@ -237,12 +267,14 @@ class _Run:
         }
 
     def _clock(self) -> float:
+        """Return the time that has passed, or on one thread the time that it has run."""
         if self._processes.device.type == "cuda":
             torch.cuda.synchronize(self._processes.device)
+        elif torch.get_num_threads() == self._processes.size == 1:
+            return time.process_time()
         return time.perf_counter()
 
-    def _save(self, checkpoint: Path) -> None:
+    def _state(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"optimizer": self._optimizer.state_dict()}
-        saved["weights"] = dict(self._network.state_dict())
-        saved["progress"] = self._step, self.first, self.records
-        self._processes.on_first(lambda: write_tree(checkpoint, saved))
+        saved["weights"] = {name: w.clone() for name, w in self._network.state_dict().items()}
+        return saved | {"progress": (self._step, self.first, self.records, self.seconds)}

@@ -13,7 +13,7 @@ from torchvision import datasets
 from torchvision.transforms import v2
 
 from dinokit.data import InputError
-from dinokit.experiments.fitting import Batch, Part
+from dinokit.experiments.fitting import Batch, Part, Task
 from dinokit.optim.seeding import generator_at
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -43,12 +43,11 @@ class Choice(NamedTuple):
     """The processes that decode them."""
 
 
-class Images:
+class Images(Task):
     """Validation samples are a fixed random part of the training set."""
 
     name: str
     shape: Shape
-    checksum: str
 
     def __init__(self, training: int, test: int, choice: Choice) -> None:
         self._choice = choice
@@ -118,8 +117,11 @@ class _Folders(Images):
             raise InputError(f"train and val in {root} have other classes. Give both the same.")
         super().__init__(len(training), len(test), choice)
         self.name, self.shape = root.name, Shape(3, choice.image_size, len(training.classes))
-        names = [file[len(str(root)) :] for file, _ in (*training.samples, *test.samples)]
-        self.checksum = hashlib.sha256(repr(names).encode()).hexdigest()
+        digest = hashlib.sha256()
+        for file, _ in (*training.samples, *test.samples):
+            content = hashlib.sha256(Path(file).read_bytes()).digest()
+            digest.update(repr(file[len(str(root)) :]).encode() + content)
+        self.checksum = digest.hexdigest()
 
     def _load(self, requests: Iterator[tuple[Tensor, int | None]], test: bool) -> Iterator[Batch]:
         pictures, workers = self._sets[test], self._choice.loaders

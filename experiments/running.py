@@ -52,7 +52,7 @@ def run_experiment(
     options = study.Options(**(study.Options.QUICK if settings.get("quick") else {}) | settings)
     if data is not None and not data.exists():
         raise InputError(f"{data} does not exist. Give --data the path of the experiment's data.")
-    with joining(device) as processes:
+    with joining(device, folder) as processes:
         count = _worker_count(workers, options, processes)
         sweep = Sweep(folder, processes, progress)
         with (

@@ -6,6 +6,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def as_json(value: Any) -> Any:
 
 
 class Sweep:
-    """Files each trial under a digest of all that decides it, so other settings never reuse it.
+    """Files each trial under a digest of all that decides it: settings, data and dinokit's version.
 
     Jobs that share the folder share the trials. The processes of one job run each trial together.
     """
@@ -70,6 +71,7 @@ class Sweep:
 
     def run(self, stage: str, work: Work, trials: Sequence[Trial], **common: Any) -> list[Trial]:
         """Return each trial with its results. `common` is whatever else they depend on."""
+        common["dinokit"] = version("dinokit")
         records = [as_json(common | trial) for trial in trials]
         files = [self._trials / f"{stage}-{_digest(record)}.json" for record in records]
         done = {file for file in files if file.exists()}

@@ -7,15 +7,14 @@ from typing import Any, ClassVar, Literal
 
 from matplotlib.figure import Figure
 
-from dinokit.data import Dataset, InputError, open_dataset
-from dinokit.data.store.header import HEADER_NAME
+from dinokit.data import Dataset, InputError
 from dinokit.data.support.figures import finish, panels
-from dinokit.experiments.benchmarks.commands import run_dinokit
-from dinokit.experiments.operator_runs import OperatorRuns
+from dinokit.experiments.operator_runs import OperatorRuns, preset_dataset
 from dinokit.experiments.sensitivity import best_rate, by_rate, draw_curves, sensitivity
 from dinokit.experiments.study import Count, Rates, Report, Several, StudySettings, half_decades
 from dinokit.experiments.sweep import Sweep, Trial, grid, grouped, matching
 from dinokit.operators import Operator, TrainingSettings, evaluate, split_dataset, train
+from dinokit.optim.catalogue import CATALOGUE
 
 Name = Literal["sgd", "adam", "adahessian", "dan", "dan-printed", "dan2", "ngnmd", "ngndan"]
 _LABELS: dict[Name, str] = {
@@ -68,8 +67,9 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
         raise InputError("sample_counts cannot exceed train_samples. Lower them.")
     problems = {"line": options.line, "wells": options.wells}
     root = data or sweep.folder / ("quick-data" if options.quick else "data")
+    samples = options.train_samples + options.test_samples
     tables = {
-        name: _Table(_dataset(sweep, root / name, options), options, sweep)
+        name: _Table(preset_dataset(sweep, root / name, samples, options.cells), options, sweep)
         for name in problems
         if problems[name] or (name == "line" and options.sample_counts)
     }
@@ -87,22 +87,6 @@ def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
         figures | ({"samples": _samples_figure(counts)} if counts else {}),
         {f"Short runs on {name}": trials for name, trials in tuning.items()},
     )
-
-
-def _dataset(sweep: Sweep, folder: Path, options: Options) -> Dataset:
-    samples = options.train_samples + options.test_samples
-    mesh = ("--set", f"cells={options.cells}") if options.cells else ()
-
-    def generate() -> None:
-        with sweep.lock(folder.name):
-            if not (folder / HEADER_NAME).exists() or len(open_dataset(folder)) < samples:
-                run_dinokit("generate", folder.name, "--samples", samples, "--out", folder, *mesh)
-
-    sweep.processes.on_first(generate)
-    found = open_dataset(folder)
-    if options.cells not in (None, cells := found.header.settings.get("cells")):
-        raise InputError(f"{folder} has {cells} cells, not {options.cells}. Give another folder.")
-    return found
 
 
 class _Table:
@@ -197,9 +181,13 @@ class _Table:
 
 
 def _optimizer(trial: Trial) -> dict[str, Any]:
-    if trial["optimizer"] == "dan-printed":
-        return {"optimizer": "dan", "lr": trial["lr"], "optimizer_options": {"average": "signed"}}
-    return {"optimizer": trial["optimizer"], "lr": trial["lr"]}
+    name = trial["optimizer"].removesuffix("-printed")
+    options: dict[str, Any] = {"average": "signed"} if name != trial["optimizer"] else {}
+    if CATALOGUE[name].takes("safeguard"):  # The table is of the published rules.
+        options["safeguard"] = False
+    if name == "ngnmd":
+        options["betas"] = 0.9, 0.95
+    return {"optimizer": name, "lr": trial["lr"], "optimizer_options": options}
 
 
 def _curves(tuning: list[Trial]) -> dict[Name, dict[float, float]]:

@@ -12,6 +12,7 @@ from dinokit.data import InputError
 from dinokit.data.support.figures import panels
 from dinokit.experiments.comparison import Comparison, ComparisonSettings, Metric
 from dinokit.experiments.contenders import ContenderName
+from dinokit.experiments.pretrained import weights_checksum
 from dinokit.experiments.sensitivity import draw_curves
 from dinokit.experiments.study import Count, Rates, Report, Several, half_decades
 from dinokit.experiments.sweep import Sweep
@@ -31,6 +32,8 @@ class Options(ComparisonSettings):
     }
 
     size: Literal["tiny", "small", "70M", "160M", "410M"] = "tiny"
+    model: str | None = None
+    """A pretrained model to fine-tune instead: its name on Hugging Face, or its folder."""
     context: Count | None = None
     steps: Count = 1000
     held_out_tokens: Count = 2**20
@@ -43,20 +46,26 @@ class Options(ComparisonSettings):
 
     @property
     def is_light(self) -> bool:
-        return self.size == "tiny"
+        return self.size == "tiny" and self.model is None
 
 
-def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
+def task(options: Options, data: Path | None) -> Text:
     """`data` is a text file. `quick` can do without, and then reads Python's own help."""
     if data is None and not options.quick:
         raise InputError("The language experiment needs a text. Give one with --data FILE.")
     content = read_text(data) if data else np.frombuffer("".join(topics.values()).encode(), "u1")
     size = SIZES[options.size]
     size = size._replace(context=options.context or size.context)
-    text = Text(content, size, options.held_out_tokens)
-    found = Comparison(sweep, text, options.steps, options, _PERPLEXITY, data=text.checksum)
+    text = Text(content, size, options.held_out_tokens, options.model)
+    if options.model is not None:
+        text.checksum += weights_checksum(text.network)
+    return text
+
+
+def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
+    found = Comparison(sweep, task(options, data), options.steps, options, _PERPLEXITY)
     perplexity, (axes,) = panels(1)
-    title = f"{options.size} transformer, {options.steps} steps"
+    title = f"{options.model or options.size + ' transformer'}, {options.steps} steps"
     curves = found.curves(options.optimizers)
     draw_curves(axes, curves, title=title, ylabel="validation perplexity")
     updates, row = panels(count := len(options.optimizers), 2)

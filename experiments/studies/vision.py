@@ -1,9 +1,10 @@
-"""Accuracy against the learning rate in image classification, for three families of optimizers."""
+"""Accuracy against the learning rate in image classification, by family of optimizers."""
 
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+import torch
+from pydantic import AfterValidator, Field
 from torch import nn
 from torchvision import models
 
@@ -11,20 +12,38 @@ from dinokit.data import InputError
 from dinokit.data.support.figures import panels
 from dinokit.experiments.comparison import Comparison, ComparisonSettings, Metric
 from dinokit.experiments.contenders import CONTENDERS
-from dinokit.experiments.images import DEBIAN_FASHION_MNIST, Choice, Shape, digits, read_images
+from dinokit.experiments.images import (
+    DEBIAN_FASHION_MNIST,
+    Choice,
+    Images,
+    Shape,
+    digits,
+    read_images,
+)
 from dinokit.experiments.networks import mlp, resnet
+from dinokit.experiments.pretrained import ImageClassifier, is_pretrained, weights_checksum
 from dinokit.experiments.sensitivity import draw_curves
 from dinokit.experiments.study import Count, Rates, Report, half_decades
 from dinokit.experiments.sweep import Sweep
 
 _ACCURACY = Metric("error", "accuracy %", lambda error: 100 * (1 - error), allowance=0.02)
 _ADAPTIVE = ("ngnm", "momo", "ngnmd", "momoadam", "ngndan", "ngn")
+_MODELS = ("mlp", "resnet20", "resnet110", "resnet18", "vit")
+
+
+def _known(model: str) -> str:
+    if model not in _MODELS and not is_pretrained(model):
+        raise ValueError(
+            f"{model!r} is none of {', '.join(_MODELS)}, and no name such as timm/resnet18.a1_in1k"
+        )
+    return model
 
 
 class Options(ComparisonSettings):
     QUICK: ClassVar[dict[str, Any]] = {"epochs": 1, "seeds": 1, "rates": (0.003, 0.1, 3.0)}
 
-    model: Literal["mlp", "resnet20", "resnet110", "resnet18", "vit"] = "mlp"
+    model: Annotated[str, AfterValidator(_known)] = "mlp"
+    """One of `_MODELS`, or the Hugging Face name or the folder of a model to fine-tune."""
     rates: Rates = half_decades(1e-4, 100)
     epochs: Count = 2
     augment: bool | None = None
@@ -59,21 +78,34 @@ def network(model: str, shape: Shape) -> nn.Module:
     return found
 
 
-def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
+def task(options: Options, data: Path | None, device: torch.device) -> Images:
     """`data` is a folder of images: by default Debian's Fashion-MNIST, or digits for `quick`."""
+
+    def build(shape: Shape) -> nn.Module:
+        if options.model in _MODELS:
+            return network(options.model, shape)
+        return ImageClassifier(options.model, shape.classes, options.image_size)
+
     choice = Choice(
-        lambda shape: network(options.model, shape),
+        build,
         options.model != "mlp" if options.augment is None else options.augment,
         **options.model_dump(include=set(Choice._fields[2:])),
     )
     if data is None and options.quick:
-        images = digits(choice, sweep.processes.device)
+        images = digits(choice, device)
     elif data is None and not DEBIAN_FASHION_MNIST.is_dir():
         raise InputError("Give --data a folder of images, or install dataset-fashion-mnist by apt.")
     else:
-        images = read_images(data or DEBIAN_FASHION_MNIST, choice, sweep.processes.device)
+        images = read_images(data or DEBIAN_FASHION_MNIST, choice, device)
+    if options.model not in _MODELS:
+        images.checksum += weights_checksum(images.network)
+    return images
+
+
+def run(sweep: Sweep, options: Options, data: Path | None) -> Report:
+    images = task(options, data, sweep.processes.device)
     steps = options.epochs * (images.examples // options.batch_size)
-    found = Comparison(sweep, images, steps, options, _ACCURACY, data=images.checksum)
+    found = Comparison(sweep, images, steps, options, _ACCURACY)
     families: dict[str, list[str]] = {}
     for name in options.optimizers:
         families.setdefault(CONTENDERS[name].family, []).append(name)

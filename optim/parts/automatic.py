@@ -12,7 +12,7 @@ from .step_sizes import Adaptive, Step
 _FIRST_LENGTH, _LARGEST_FIRST_RATE = 2.0, 0.03
 _WARMUP, _SEARCH = 0.1, 0.4
 _GAIN, _LARGEST_GAIN = 20.0, 0.1
-_NEWEST_SQUARE = 0.1
+_BALANCE = 0.05
 _LARGEST_LOSS_FACTOR = 10.0
 
 
@@ -20,12 +20,16 @@ _LARGEST_LOSS_FACTOR = 10.0
 class Automatic(Adaptive):
     """The NGN step size for the cap s c and the loss k f, where it finds s and k during the run.
 
-    c = min(2 / sqrt(n), 0.03) for n weights, so that a first step has a length of about 2. The
-    pull a = <g, x0 - x> says whether the loss would fall further away from the starting point x0
-    (steps are too short) or back towards it (they add more noise than progress). Over the first
-    40% of T = `total_steps`, each step adds min(20 / T, 0.1) a / rms(a) to log s. k is s, kept
-    between 1 and 10. The result rises linearly over the first 10% of the steps, and after the
-    first 40% falls linearly. Steps beyond T are as long as the last.
+    c = min(2 / sqrt(n), 0.03) for n weights, so that a first step has a length of about 2.
+
+    r = <g, x0 - x> / min(|f0 - f|, 2 f) compares the slope that is left along the way from the
+    start x0 with the progress on that way. It is near 1 while the steps are far too short, and
+    negative once their noise outweighs their progress. From 10% to 40% of T = `total_steps`, each
+    step adds min(20 / T, 0.1) (r - 0.05) to log s, with the last factor kept within 1 of 0. k is
+    s, kept between 1 and 10.
+
+    The result rises linearly over the first 10% of the steps, and falls linearly over the last
+    60%. Steps beyond T are as long as the last.
 
     >>> import torch
     >>> from dinokit.optim import Composed, parts
@@ -38,7 +42,7 @@ class Automatic(Adaptive):
     inner = "origin"
     batch_slope = True
     schedules_itself = True
-    memory = ("log_scale", "mean_square_pull")
+    memory = ("log_scale", "first_loss")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,13 +60,12 @@ class Automatic(Adaptive):
 
     def _searched(self, step: Step) -> Scalar:
         """Return log s, after this step's evidence."""
-        memory, pull = step.memory, sum(group.inner for group in step.sums)
-        newest = at_least(1 / step.number, _NEWEST_SQUARE)
-        memory["mean_square_pull"] = square = (1 - newest) * memory[
-            "mean_square_pull"
-        ] + newest * pull * pull
-        change = min(_GAIN / self.total_steps, _LARGEST_GAIN) * ratio(pull, square**0.5)
-        is_searching = step.number <= _SEARCH * self.total_steps
+        memory, number, total = step.memory, step.number, self.total_steps
+        memory["first_loss"] = select(number == 1, step.loss, memory["first_loss"])
+        progress = at_most(abs(memory["first_loss"] - step.loss), 2 * step.loss)
+        evidence = ratio(sum(group.inner for group in step.sums), progress) - _BALANCE
+        change = min(_GAIN / total, _LARGEST_GAIN) * at_most(at_least(evidence, -1.0), 1.0)
+        is_searching = (number > _WARMUP * total) & (number <= _SEARCH * total)
         memory["log_scale"] = memory["log_scale"] + select(is_searching, change, 0.0)
         return memory["log_scale"]
 

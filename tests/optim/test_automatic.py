@@ -23,14 +23,14 @@ def descend(function, x, steps, total=None):
 def test_it_follows_its_formula():
     x, total = torch.tensor([1.0], dtype=torch.float64), 20
     sizes = descend(lambda x: (x - 1.1).square().sum() + 0.001, x, total)
-    y, log_scale, square, m, v = 1.0, 0.0, 0.0, 0.0, 0.0
+    y, log_scale, m, v = 1.0, 0.0, 0.0, 0.0
     for t, size in enumerate(sizes, 1):
         f, g = (y - 1.1) ** 2 + 0.001, 2 * (y - 1.1)
         m, v = 0.9 * m + 0.1 * g, 0.95 * v + 0.05 * g**2
-        divisor, pull = math.sqrt(v / (1 - 0.95**t)) + 1e-12, g * (1 - y)
-        square += max(1 / t, 0.1) * (pull**2 - square)
-        if 1 < t <= 0.4 * total:
-            log_scale += 0.1 * pull / math.sqrt(square)
+        divisor = math.sqrt(v / (1 - 0.95**t)) + 1e-12
+        if 0.1 * total < t <= 0.4 * total:
+            r = g * (1 - y) / min(abs(0.011 - f), 2 * f)
+            log_scale += 0.1 * min(max(r - 0.05, -1), 1)
         c, k = 0.03 * math.exp(log_scale), min(max(math.exp(log_scale), 1), 10)
         share = min(t / (0.1 * total), (total + 1 - t) / (0.6 * total), 1)
         assert size == pytest.approx(share * 2 * c * k * f / (2 * k * f + c * g**2 / divisor))
