@@ -1,5 +1,6 @@
 """The files that `predict` leaves."""
 
+import io
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -65,8 +66,7 @@ def write_predictions(
 def _store(
     path: Path, batches: Iterator[Prediction], count: int, about: Description, progress: Progress
 ) -> None:
-    # Through Python's file, since HDF5's own driver cannot close a file after a failed write.
-    with path.open("wb+") as stream, h5py.File(stream, "w") as file:
+    with _PatientFile(path, "w+") as stream, h5py.File(stream, "w") as file:
         done = 0
         for batch in batches:
             arrays = {name: part for name, part in batch._asdict().items() if part is not None}
@@ -75,10 +75,36 @@ def _store(
             for name, part in arrays.items():
                 whole = file.require_dataset(name, (count, *part.shape[1:]), part.dtype)
                 whole[done : done + len(part)] = part
+            if stream.error:
+                break
             progress("Predicting", done := done + len(batch.outputs), count)
         for name in ("parameter_coordinates", "output_coordinates"):
             if (points := getattr(about, name)) is not None:
                 file[name] = points
+    if stream.error:
+        raise stream.error
+
+
+class _PatientFile(io.FileIO):
+    """Keeps a failed write's `error` for later, since HDF5 cannot close a file after one."""
+
+    error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = whole = memoryview(content).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error.with_traceback(None)
+            return size or 0
 
 
 def _require_room(path: Path, size: int) -> None:

@@ -1,13 +1,18 @@
 """Absurd sizes are refused with their limit, and a failed write loses nothing."""
 
 import errno
+import resource
 
+import numpy as np
 import pytest
 
+from dinokit.cli.output.prediction_files import write_predictions
 from dinokit.data import DinokitError, InputError
 from dinokit.data.support.files import all_or_none, discard, publishing, write_atomically
 from dinokit.data.support.limits import LARGEST, require_at_most, require_memory
+from dinokit.data.support.progress import no_progress
 from dinokit.operators import InferenceSettings, PropagationSettings, TrainingSettings
+from parted import Parted
 
 
 @pytest.mark.parametrize(
@@ -56,3 +61,17 @@ def test_results_are_replaced_all_together_or_not_at_all(tmp_path):
     assert contents() == {"a": b"old", "b": b"old"}
     write(fails=False)
     assert contents() == {"a": b"new", "c": b"new"}
+
+
+@pytest.mark.parametrize("largest", [100, 5_000, 200_000])
+def test_predictions_that_do_not_fit_leave_the_earlier_ones(tmp_path, largest):
+    (out := tmp_path / "q.h5").write_bytes(b"old")
+    model, usual = Parted(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    rows = np.tile(model.prior.mean, (200, 1))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest, usual[1]))
+    try:
+        with pytest.raises(DinokitError, match=r"Cannot write .*too large"):
+            write_predictions(out, model, rows, jacobians=True, fields=None, progress=no_progress)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
