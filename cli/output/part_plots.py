@@ -94,7 +94,7 @@ def draw_part(
     is_scalar = field.components == 1
     picture = _colour(axes, field, frame[:, 0] if is_scalar else np.linalg.norm(frame, axis=1))
     axes.set(aspect="equal", xlabel="x", ylabel="y")
-    axes.figure.colorbar(picture, ax=axes, label=None if is_scalar else "magnitude")
+    axes.figure.colorbar(picture, ax=axes, format="%g", label=None if is_scalar else "magnitude")
     for other in sensors or ():
         if not other.is_field and other.points is not None and other.points.shape[1] == 2:
             axes.scatter(*other.points.T, s=10, c="white", edgecolors="black", linewidths=0.5)
