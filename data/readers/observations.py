@@ -14,10 +14,11 @@ from dinokit.data.description import Description
 from dinokit.data.noise import Noise, spelt_noise
 from dinokit.data.readers import units
 from dinokit.data.readers.arrays import is_table
+from dinokit.data.readers.layout import Layout
 from dinokit.data.readers.observed_arrays import array_tables, covariance_in, flat_table
 from dinokit.data.readers.placing import at_given_points, at_named_points, place, undivided
 from dinokit.data.readers.points import read_points
-from dinokit.data.readers.readings import RELATIVE, Layout, Readings
+from dinokit.data.readers.readings import RELATIVE, Readings
 from dinokit.data.readers.tables import Table
 from dinokit.data.space import Part, Space
 from dinokit.data.support.errors import InputError

@@ -13,10 +13,10 @@ import numpy as np
 from dinokit.data.readers.arrays import Arrays, is_table, open_arrays
 from dinokit.data.readers.fields import FIELD_SUFFIXES, read_fields
 from dinokit.data.readers.headings import LABELS, split_number, words
+from dinokit.data.readers.layout import Layout
 from dinokit.data.readers.matching import label_numbers, match_points
 from dinokit.data.readers.placing import place, undivided
 from dinokit.data.readers.points import coordinate_columns, matching_columns
-from dinokit.data.readers.readings import Layout
 from dinokit.data.readers.tables import Column, Table
 from dinokit.data.space import Part, Space
 from dinokit.data.store.dataset import open_dataset
