@@ -1,5 +1,7 @@
 """What the entries of a flat vector mean: named parts, each with its own place, norm and scale."""
 
+from __future__ import annotations  # Or the dataclasses would load scipy.sparse, which is slow.
+
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -86,3 +86,7 @@ def test_help_loads_no_numerical_library():
     blocked = "sys.modules.update(dict.fromkeys(['numpy', 'torch', 'h5py', 'pydantic', 'mpi4py']))"
     code = f"import sys; {blocked}; from dinokit.cli.main import main; main()"
     assert "generate" in python(code, "--help").succeeded().out
+
+
+def test_the_data_package_leaves_sparse_matrices_until_they_are_needed():
+    python("import sys, dinokit.data; assert 'scipy.sparse' not in sys.modules").succeeded()
