@@ -87,6 +87,7 @@ def application() -> typer.Typer:
     from dinokit.cli.commands import (
         benchmark,
         datasets,
+        decisions,
         experiment,
         inference,
         info,
@@ -111,6 +112,9 @@ def application() -> typer.Typer:
     app.command()(prediction.predict)
     app.command()(inference.infer)
     app.command()(inference.propagate)
+    app.command()(decisions.optimize)
+    app.command()(decisions.design)
+    app.command()(decisions.sensitivity)
     app.command()(prediction.export)
     app.command()(serving.serve)
     app.command()(info.info)

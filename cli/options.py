@@ -60,7 +60,7 @@ def read_settings(
         key, equals, text = assignment.partition("=")
         if not equals:
             raise InputError(f"{flag} {assignment} has no value. Write {flag} KEY=VALUE.")
-        settings[key.strip()] = _value(text.strip())
+        settings[key.strip()] = read_value(text.strip())
     return settings | {key: value for key, value in flags.items() if value is not None}
 
 
@@ -74,7 +74,7 @@ def read_operator(model: Path, device: str | None, network: str | None) -> Any:
     return load_operator(model, device=choose_device(device), network=build)
 
 
-def _value(text: str) -> Any:
+def read_value(text: str) -> Any:
     """Read a TOML value. Anything else is text, so that words and paths need no quotes."""
     try:
         return tomllib.loads(f"value = {text}")["value"]

@@ -3,6 +3,14 @@
 from typing import TYPE_CHECKING
 
 from dinokit.data.support.exports import lazy_names
+from dinokit.operators.decisions.design import Design, design
+from dinokit.operators.decisions.optimization import Optimum, optimize
+from dinokit.operators.decisions.sensitivity import Sensitivity, sensitivity
+from dinokit.operators.decisions.settings import (
+    DesignSettings,
+    OptimizationSettings,
+    SensitivitySettings,
+)
 from dinokit.operators.evaluation import Evaluation, evaluate
 from dinokit.operators.export import export_operator
 from dinokit.operators.held_out import measure_errors
@@ -28,16 +36,22 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConvergenceError",
+    "Design",
+    "DesignSettings",
     "DivergedError",
     "Evaluation",
     "InferenceSettings",
     "Inversion",
     "Operator",
+    "OptimizationSettings",
+    "Optimum",
     "OutputStatistics",
     "Posterior",
     "Prediction",
     "PropagationSettings",
     "Samples",
+    "Sensitivity",
+    "SensitivitySettings",
     "Server",
     "ServerSettings",
     "TorchModel",
@@ -45,17 +59,20 @@ __all__ = [
     "TrainingSettings",
     "build_operator",
     "derivative_informed_loss",
+    "design",
     "evaluate",
     "export_operator",
     "infer",
     "load_operator",
     "measure_errors",
+    "optimize",
     "predict",
     "propagate",
     "random_directions",
     "reduce_samples",
     "refine",
     "save_operator",
+    "sensitivity",
     "serve",
     "split_dataset",
     "train",

@@ -29,11 +29,17 @@ SMALLER = {
     "run": f"{SMALL_DATA} --epochs 1 --no-compare",
     "train": "--epochs 1",
     "propagate": "--samples 500",
+    "optimize": "--samples 20 --solves 20 --set test_samples=20 --set iterations=2"
+    " --set refine_samples=16 --set refine_steps=1",
+    "design": "--samples 4",
+    "sensitivity": "--set map_samples=2",
 }
 SHORT_CHAINS = "--chains 2 --draws 8 --set warmup=4"
 SMALL_SPLIT = "--test-samples 5 --set train_samples=20"
 # These have tests of their own, so here their options are only parsed.
-RUN_ELSEWHERE = re.compile(r"dinokit(\.cli)? (benchmark|experiment) |\.envs/hippylib|^srun ")
+RUN_ELSEWHERE = re.compile(
+    r"dinokit(\.cli)? (benchmark|experiment|serve|generate http\S+) |\.envs/hippylib|^srun "
+)
 
 
 def blocks_of(page):

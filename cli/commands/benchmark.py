@@ -14,6 +14,7 @@ from dinokit.cli.output.display import say, show_rows
 _NAMES = (
     *("generate", "scaling", "step", "train", "accuracy", "optimizers", "infer", "sizes"),
     *("operators", "update", "curvature", "newton"),
+    *("control", "design"),
 )
 
 

@@ -62,7 +62,7 @@ def infer(
     """Find the parameter that explains observations, and its uncertainty."""
     from dinokit.cli.output import inference_files as files
     from dinokit.data.readers.observations import read_observations
-    from dinokit.data.support.files import require_own_folder
+    from dinokit.data.support.files import require_own_folder, require_writable
     from dinokit.operators import InferenceSettings, Inversion
     from dinokit.operators.inference.likelihood import likelihood_of
 
@@ -80,7 +80,7 @@ def infer(
     inputs = files.inputs_digest(pair, likelihood_of(data, None, outputs, None), what)
     if not overwrite:
         files.require_same_inputs(out, inputs)
-    _require_writable(out)
+    require_writable(out)
     with progress_display() as progress:
         posterior = inversion.solve(data, progress=progress, **own)
     if not overwrite:  # Another run may have finished meanwhile.
@@ -120,7 +120,7 @@ def propagate(
     from dinokit import operators
     from dinokit.cli.output.inference_files import STATISTICS, write_statistics
     from dinokit.data import InputError
-    from dinokit.data.support.files import require_own_folder
+    from dinokit.data.support.files import require_own_folder, require_writable
 
     flags = {"samples": samples, "solves": solves, "quantiles": quantile or None, "seed": seed}
     kind = operators.PropagationSettings
@@ -139,21 +139,10 @@ def propagate(
     )
     if "solves" in own and pair.truth is None:
         raise InputError("--solves counts true solves. Name the problem with --correct.")
-    _require_writable(out)
+    require_writable(out)
     with progress_display() as progress:
         found = operators.propagate(pair, progress=progress, **own)
     write_statistics(out, found)
     show_record(found.summary, as_json=as_json)
     if not as_json:
         say(f"The statistics are in {out / STATISTICS}, with a plot in {out / 'plots'}.")
-
-
-def _require_writable(out: Path) -> None:
-    """Fail now, and not after a long run."""
-    import errno
-    import os
-
-    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        code = errno.EACCES if nearest.is_dir() else errno.ENOTDIR
-        raise OSError(code, os.strerror(code), str(out))

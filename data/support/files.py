@@ -136,3 +136,11 @@ def system_fault(path: Path, error: Exception) -> str | None:
     if not number or number in (errno.EINVAL, errno.EOVERFLOW, errno.EISDIR, errno.ENOENT):
         return None
     return f"Cannot read {path}: {os.strerror(number).lower()}. Put that right and try again."
+
+
+def require_writable(out: Path) -> None:
+    """Fail now if the folder cannot be made or written, and not after a long run."""
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        code = errno.EACCES if nearest.is_dir() else errno.ENOTDIR
+        raise OSError(code, os.strerror(code), str(out))

@@ -15,6 +15,8 @@ import pytest
         ("infer", "vmap(jacrev) ms"),
         ("sizes", "small"),
         ("operators", "mean relative error"),
+        ("control", "true CVaR"),
+        ("design", "true gain"),
     ],
 )
 def test_a_benchmark_runs_at_its_quick_size(command, name, column):
