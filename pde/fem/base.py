@@ -1,8 +1,9 @@
 """What steady and transient problems share: parts, boundary, outputs, description and identity."""
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -251,3 +252,15 @@ class WeakFormProblem(ABC):
 
     def _boundary_values(self) -> Sequence[Any]:
         return self._boundary.at()
+
+
+def call_residual(residual: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the form of a user's residual, which must take these arguments."""
+    try:
+        inspect.signature(residual).bind(*arguments)
+    except TypeError:
+        raise InputError(
+            "The residual of a `Problem` is a function that takes (u, m, v), and that of a "
+            "`TransientProblem` takes (u, u_t, m, v, t)."
+        ) from None
+    return residual(*arguments)

@@ -13,7 +13,7 @@ from scipy import sparse
 from dinokit.data import InputError, Space
 from dinokit.data.model import SolveError
 from dinokit.pde.arguments import parameter_vector
-from dinokit.pde.fem.base import WeakFormProblem
+from dinokit.pde.fem.base import WeakFormProblem, call_residual
 from dinokit.pde.fem.boundary import Condition
 from dinokit.pde.fem.continuation import Continuation
 from dinokit.pde.fem.discretized import Discretized, joined
@@ -96,7 +96,7 @@ class Problem(WeakFormProblem):
         if self._boundary.varies:
             raise InputError("A boundary value takes (x, t), and this problem has no time. Drop t.")
         self.residual, self._initial_guess = residual, initial_guess
-        form = residual(self._u, self._parameters.symbol, self._v)
+        form = call_residual(residual, self._u, self._parameters.symbol, self._v)
         self._take_form(form, state_names, {self._u: "u"}, [initial_guess])
         self._continuation = None
         if continuation is not None:

@@ -7,7 +7,11 @@ from dinokit.data.support.settings import Settings
 
 
 class SolverSettings(Settings):
-    """The settings of Newton's method and of its linear solver."""
+    """The settings of Newton's method and of its linear solver.
+
+    >>> SolverSettings(tolerance=1e-8).replace(max_steps=20).tolerance
+    1e-08
+    """
 
     tolerance: float = Field(default=1e-10, gt=0, lt=1)
     """Stop when the estimated error is this small, relative to the state."""

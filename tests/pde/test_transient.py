@@ -218,6 +218,15 @@ def test_a_state_without_a_time_derivative_in_any_units(scheme, seed):
     assert at_m.jacobian()[0, 0] / first == pytest.approx(-0.25, rel=close)
 
 
+def test_a_source_that_switches_with_the_state_has_no_fixed_jacobian():
+    problem = growth(
+        lambda u, u_t, m, v, t: (u_t - ufl.conditional(u < 0, 2, 1) * m.rate) * v * dx,
+        initial="rate",
+    )
+    assert problem.linearize([1.0]).jacobian()[0] == pytest.approx([2.0])
+    assert problem.linearize([-1.0]).jacobian()[0] == pytest.approx([3.0])
+
+
 def test_varying_constants_serve_as_sources_and_boundary_values():
     source, edge = fem.Constant(ROD, 0.0), fem.Constant(ROD, 0.0)
     problem = growth(

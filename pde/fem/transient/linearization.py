@@ -16,6 +16,7 @@ from dinokit.pde.fem.known_values import Snapshot
 from dinokit.pde.fem.transient.checkpoints import Checkpoints
 from dinokit.pde.fem.transient.readings import Readings
 from dinokit.pde.fem.transient.run import Run, combination, spread
+from dinokit.pde.linear.simd import LANES
 
 _BLOCKS_AT_ONCE = 4  # Each direction of a sweep takes the room of about so many states.
 _FEWEST_COLUMNS = 8
@@ -53,7 +54,7 @@ class TransientLinearization:
     def jacobian(self) -> np.ndarray:
         """Return J, (dQ, dM), by tangent or adjoint solves, whichever are fewer."""
         setup = self._run.setup
-        if not (setup.equations.is_affine and self._readings.are_linear):
+        if not (setup.equations.has_fixed_slopes and self._readings.are_linear):
             return self._jacobian()
         if not setup.jacobians:
             setup.jacobians.append(self._jacobian())
@@ -115,7 +116,9 @@ class TransientLinearization:
     def _tangents(self, dm: Any) -> np.ndarray:
         run, readings = self._run, self._readings
         dq = np.zeros((readings.size, dm.shape[1]))
-        groups = [(at, _dense(dm[:, at]), [None] * run.width) for at in _groups(dm.shape[1])]
+        groups = [
+            (at, _dense(dm[:, at]), [None] * run.width) for at in _groups(np.zeros(dm.shape[1]))
+        ]
         steps = self._checkpoints.forwards(int(readings.step_of_row.max()))
         for n, window in itertools.islice(steps, 1, None):
             step, read = run.derivative(n, window), list(readings.derivatives(n, window, run))
@@ -135,7 +138,7 @@ class TransientLinearization:
         order = np.argsort(-last, kind="stable")
         groups = [
             (last[at[0]], w[:, at], [None] * run.width, np.zeros((len(run.m), len(at))))
-            for at in (order[some] for some in _groups(len(order)))
+            for at in (order[some] for some in _groups(last[order]))
         ]
         for n, window in self._checkpoints.backwards(int(last.max())):
             step, read = run.derivative(n, window), list(readings.derivatives(n, window, run))
@@ -151,8 +154,12 @@ class TransientLinearization:
         return np.hstack([group[-1] for group in groups])[:, np.argsort(order)]
 
 
-def _groups(count: int) -> list[slice]:
-    return [slice(start, start + _GROUP) for start in range(0, count, _GROUP)]
+def _groups(last: np.ndarray) -> Iterator[slice]:
+    """Cut columns into groups, a vector's lanes shorter where the `last` step of theirs changes."""
+    start, short = 0, _GROUP - LANES
+    while start < len(last):
+        changes = start + _GROUP < len(last) and last[start + short] != last[start + short - LANES]
+        yield slice(start, start := start + (short if changes else _GROUP))
 
 
 def _dense(block: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """A model made from a weak form with a time derivative."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike
 from dinokit.data import InputError, Space
 from dinokit.data.support.settings import unknown_name
 from dinokit.pde.arguments import parameter_vector
-from dinokit.pde.fem.base import WeakFormProblem
+from dinokit.pde.fem.base import WeakFormProblem, call_residual
 from dinokit.pde.fem.boundary import Boundary, Condition
 from dinokit.pde.fem.fingerprints import digest
 from dinokit.pde.fem.observations import Observation
@@ -142,14 +141,7 @@ class TransientProblem(WeakFormProblem):
 
     def _weak_form(self) -> Any:
         arguments = self._u, self._u_t, self._parameters.symbol, self._v, self._clock.t
-        try:
-            inspect.signature(self.residual).bind(*arguments)
-        except TypeError:
-            raise InputError(
-                "The residual of a transient problem takes (u, u_t, m, v, t). One without u_t "
-                "belongs in a `Problem`."
-            ) from None
-        form = self.residual(*arguments)
+        form = call_residual(self.residual, *arguments)
         if isinstance(form, ufl.Form) and self._u_t not in form.coefficients():
             raise InputError(
                 "The residual does not depend on u_t. Add a term such as u_t * v * dx, or use a "

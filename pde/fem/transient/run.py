@@ -16,7 +16,7 @@ from dinokit.pde.fem.tangent import Tangent
 from dinokit.pde.fem.transient.checkpoints import Window
 from dinokit.pde.fem.transient.schemes import Scheme, Weights, backward_euler
 from dinokit.pde.fem.transient.steps import Step, StepEquations
-from dinokit.pde.linear.interface import Factor
+from dinokit.pde.linear.interface import Factor, numbered
 
 _RECENT = 3
 
@@ -56,6 +56,22 @@ class Mass:
         return sparse.csr_array(self.prolongation.T.tocsr() @ self.whole @ self.prolongation)
 
 
+class TransposedStack:
+    """Makes [a A, b B]^T. It sorts the entries again only if a pattern has changed."""
+
+    def __init__(self) -> None:
+        self._patterns = [np.empty(0)] * 4
+
+    def __call__(self, a: Any, b: Any, factors: tuple[float, float]) -> sparse.csc_array:
+        patterns = [a.indptr, a.indices, b.indptr, b.indices]
+        if not all(map(np.array_equal, patterns, self._patterns, strict=True)):
+            (second := numbered(b)).data += a.nnz
+            self._places = sparse.hstack([numbered(a), second], format="csr").T
+            self._patterns = [one.copy() for one in patterns]
+        places, values = self._places, np.r_[0.0, factors[0] * a.data, factors[1] * b.data]
+        return sparse.csc_array((values[places.data], places.indices, places.indptr), places.shape)
+
+
 @dataclass(frozen=True, eq=False)
 class StepDerivative:
     """dx_n = sum_j carried_j dx_(n-j) - A^-1 (M sum_j inertia_j dx_(n-j) + C dm), for j from 1."""
@@ -66,6 +82,7 @@ class StepDerivative:
     """C, which includes what m does through boundary and initial values."""
     carried: list[float]
     inertia: list[float]
+    stack: TransposedStack
 
     def tangent(self, earlier: list[Any], dm: np.ndarray) -> np.ndarray:
         """Return dx_n. Of the `earlier` blocks dx_(n-j), those that are zero may be None."""
@@ -88,8 +105,7 @@ class StepDerivative:
 
     @cached_property
     def _backwards(self) -> sparse.csc_array:
-        matrices = [-self.inertia[0] * self.mass.reduced, -self.coupling]
-        return sparse.hstack(matrices, format="csr").T
+        return self.stack(self.mass.reduced, self.coupling, (-self.inertia[0], -1.0))
 
 
 class Run:
@@ -102,6 +118,7 @@ class Run:
         self._boundaries: dict[Hashable, Affine] = {}
         self._nearby: Tangent | None = None
         self._last_mass: Mass | None = None
+        self._stack = TransposedStack()
         self.start: Window = (affine_value(setup.initial, m),)
         self.width = len(setup.scheme(1.0, 1.0).rate)
 
@@ -135,7 +152,7 @@ class Run:
                 more = equations.prolongation.T @ (matrix @ change)
                 coupling = sparse.csr_array(coupling + more)
         carried = [-share for share in shares[1:]]
-        return StepDerivative(tangent.factor, mass, coupling, carried, inertia[1:])
+        return StepDerivative(tangent.factor, mass, coupling, carried, inertia[1:], self._stack)
 
     def by_m(self, n: int) -> sparse.csr_array | None:
         """Return the derivative of state n by m at fixed unknowns. The start has no unknowns."""

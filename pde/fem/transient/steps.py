@@ -63,11 +63,12 @@ class StepEquations(Equations):
         self.has_steady_mass = not in_mass & {*self._states(), *clock.symbols}
 
     @cached_property
-    def is_affine(self) -> bool:
-        """Whether the residual is affine in the state and the parameter together."""
+    def has_fixed_slopes(self) -> bool:
+        """Whether the residual's derivatives are the same for every state and parameter."""
         parts = self._parameters.functions.keys()
         slopes = (expand_derivatives(ufl.derivative(self._form, part)) for part in parts)
-        return self.has_fixed_matrix and not any(parts & set(one.coefficients()) for one in slopes)
+        moving = {*parts, *self._states()}
+        return self.has_fixed_matrix and not any(moving & inputs_of(one) for one in slopes)
 
     def mass(self, u: np.ndarray, step: Step) -> sparse.csr_array:
         """Return dF/du_t on all degrees of freedom."""
