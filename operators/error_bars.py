@@ -47,9 +47,9 @@ class ErrorBars:
         z = inputs.encode(m)
         signs = self._signs(z, outputs.encode(q), unseen_sizes(inputs, self._part_scales, m, z))
         difficulty = np.exp((self._logarithms(signs) - self._centre) @ self._powers)
-        # Past the held-out inputs nothing is measured, and the error is at least quadratic.
+        # Past the held-out inputs nothing is measured, and errors grow faster than within them.
         beyond = np.square(signs[:, 0] / (self._most[0] or 1.0))
-        difficulty = np.where(beyond > 1, np.maximum(difficulty, beyond), difficulty)
+        difficulty *= beyond.clip(min=1)
         return np.hypot(difficulty[:, None] * self._sizes, _ROUNDING * q)
 
     def _signs(self, z: np.ndarray, y: np.ndarray, unseen: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from dinokit.data import DinokitError
 from dinokit.operators.inference.curvature import solve_hessian
 from dinokit.operators.inference.misfit import Local, Misfit
 
-_SHORTEST_STEP = 1e-10
+_SHORTEST_STEP, _STEPS_ACROSS = 1e-10, 8
 _CLOSE_ENOUGH = 0.1  # In posterior standard deviations: worth a warning, and not an error.
 
 
@@ -77,6 +77,27 @@ def gauss_newton(
             break
         (x, here), steps = found, steps + 1
     return Minimum(x, cost, here.residual, here.outputs(), a, steps, doubt)
+
+
+def sinks_below(misfit: Misfit, x: np.ndarray, normal: Any, limit: float) -> bool:
+    """Whether a few steps from x, all at right angles to `normal`, bring the cost below `limit`.
+
+    So a valley that bends away from a straight line is not taken for a barrier.
+    """
+    if (here := misfit.at(x)) is None:
+        return False
+    for _ in range(_STEPS_ACROSS):
+        if (cost := _cost(x, here)) < limit:
+            return True
+        a = here.sensitivity()
+        gradient = x + a.T @ here.residual
+        step, along = -solve_hessian(a, gradient), solve_hessian(a, normal)
+        step -= along * (normal @ step) / (normal @ along)
+        slope = gradient @ step
+        if not cost + 2 * slope < limit or not (found := _search(misfit, x, here, step, slope)):
+            return False
+        x, here = found
+    return _cost(x, here) < limit
 
 
 def _search(

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dinokit.operators.inference.curvature import Spectrum, spectrum
-from dinokit.operators.inference.gauss_newton import ConvergenceError, Minimum, gauss_newton
+from dinokit.operators.inference.gauss_newton import ConvergenceError, Minimum, gauss_newton, sinks_below
 from dinokit.operators.inference.misfit import Misfit, costs
 
 _NEGLIGIBLE = math.log(1e-5)
 _HOPELESS = 200.0  # No width makes up for so much more cost.
-_MOST_MODES, _STARTS_FOR_EACH, _LOWEST_BARRIER = 64, 8, 0.1
+_MOST_MODES, _STARTS_FOR_EACH, _NEIGHBOURS = 64, 8, 2
+_LOWEST_BARRIER, _HIGHEST_BARRIER = 0.1, 2.0
 
 
 class Effort(NamedTuple):
@@ -40,6 +41,11 @@ class Mode:
         values, directions = self.spectrum
         offset = x - self.x
         return math.sqrt(offset @ offset + values @ np.square(directions @ offset))
+
+    def hessian_times(self, vector: np.ndarray) -> np.ndarray:
+        """Apply the inverse of the Gaussian's covariance."""
+        values, directions = self.spectrum
+        return vector + (directions @ vector * values) @ directions
 
     def scatter(self, white: np.ndarray) -> np.ndarray:
         """Turn rows of white noise into departures from the mode under the Gaussian."""
@@ -108,14 +114,10 @@ class Search:
         lowest = min((mode.at.cost for mode in self._found), default=math.inf)
         failure = min(self._failures, key=lambda error: error.cost, default=None)
         if failure is not None and (not self._found or failure.cost < lowest - 1):
-            if strict or (at := failure.at) is None:
+            if strict or failure.at is None:
                 raise failure
-            self._found.append(Mode(at, spectrum(at.sensitivity, self._rank, self._rng)))
-        modes: list[Mode] = []
-        for mode in self._weighty():
-            if not modes or self._is_separate(mode, min(modes, key=lambda m: mode.distance(m.x))):
-                modes.append(mode)
-        return modes
+            self._add(failure.at)
+        return self._weighty()
 
     def _descend(self, x: np.ndarray) -> None:
         self.starts += 1
@@ -134,7 +136,16 @@ class Search:
         if (mode := self._near(at.x, at.cost)) is not None:
             mode.arrivals += 1
         elif at.cost < min((m.at.cost for m in self._found), default=math.inf) + _HOPELESS:
-            self._found.append(Mode(at, spectrum(at.sensitivity, self._rank, self._rng)))
+            self._add(at)
+
+    def _add(self, at: Minimum) -> None:
+        """Minima with no real barrier between them are one mode, which the lowest stands for."""
+        new = Mode(at, spectrum(at.sensitivity, self._rank, self._rng))
+        nearest = sorted(self._found, key=lambda mode: new.distance(mode.x))[:_NEIGHBOURS]
+        group = [new, *(mode for mode in nearest if not self._is_separate(new, mode))]
+        lowest = min(group, key=lambda mode: mode.at.cost)
+        lowest.arrivals = sum(mode.arrivals for mode in group)
+        self._found = [*(mode for mode in self._found if mode not in group), lowest]
 
     def _near(self, x: np.ndarray, cost: float) -> Mode | None:
         level = (m for m in self._found if -_LOWEST_BARRIER < cost - m.at.cost < 1)
@@ -145,8 +156,16 @@ class Search:
         least = max(mode.log_mass for mode in self._found) + _NEGLIGIBLE
         return [first, *(mode for mode in others if mode.log_mass > least)]
 
-    def _is_separate(self, mode: Mode, lower: Mode) -> bool:
-        """Whether the cost rises on the way to a lower mode. From a saddle it does not."""
-        shares = np.array([min(0.1, 1 / mode.distance(lower.x)), 0.3, 0.5, 0.7])
-        way = costs(self.misfit, mode.x + shares[:, None] * (lower.x - mode.x))
-        return bool(way.max() > mode.at.cost + _LOWEST_BARRIER)
+    def _is_separate(self, one: Mode, other: Mode) -> bool:
+        """Whether the cost rises on the way down from the higher. From a saddle it does not.
+
+        A posterior in many dimensions has dips that chains never notice, so it needs more rise.
+        """
+        high, low = sorted((one, other), key=lambda mode: -mode.at.cost)
+        informed = int(np.sum(low.spectrum.eigenvalues > 1))
+        limit = high.at.cost + min(_HIGHEST_BARRIER, _LOWEST_BARRIER * max(1, informed))
+        chord = low.x - high.x
+        normal = sum(m.hessian_times(chord) for m in (high, low))
+        shares = 0.5, 0.3, 0.7, min(0.1, 1 / max(1.0, high.distance(low.x)))
+        points = (high.x + share * chord for share in shares)
+        return not all(sinks_below(self.misfit, x, normal, limit) for x in points)

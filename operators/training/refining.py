@@ -13,6 +13,7 @@ from torch import Tensor
 from dinokit.data import InputError, Model, SolveError
 from dinokit.data.basis import slopes
 from dinokit.data.support.progress import Progress, no_progress
+from dinokit.operators.devices import has_bfloat16
 from dinokit.operators.held_out import reduced_outputs
 from dinokit.operators.operator import Operator
 from dinokit.operators.pairing import Models, require_outputs, try_to_solve
@@ -117,8 +118,9 @@ class Refinement:
         ):
             generator = torch.Generator().manual_seed(int(self._rng.integers(2**62)))
             near, far = self._new_loss(operator, generator), self._old_loss(operator, generator)
+            products = torch.bfloat16 if has_bfloat16(device) else torch.float32
             settings = TrainingSettings(optimizer="soap", lr=_RATE, weight_decay=0.0)
-            optimizer = build_optimizer(list(operator.parameters()), settings, torch.float32)
+            optimizer = build_optimizer(list(operator.parameters()), settings, products)
             for step in range(steps):
                 for group in optimizer.param_groups:
                     group["lr"] = _RATE * rate_factor(None, step / steps, (step + 1) / steps)
