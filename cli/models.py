@@ -58,6 +58,7 @@ def load_models(
 
     first, truth = _load(model, correct, settings, reserved, device, network)
     about = describe(first)
+    about = theirs if truth is not None and (theirs := describe(truth)).parameters else about
     return Models(first, truth, prior and _fit_prior(prior, about), read_known(known, about))
 
 

@@ -39,7 +39,8 @@ class Models:
     """An `operator`, a `truth` or both, checked against each other, with their `prior`.
 
     A prior that is given comes first, then the true model's, then the operator's. `known` gives
-    some parts of the parameter by name, and `prior` is then conditional on them.
+    some parts of the parameter by name, and `prior` is then conditional on them. An operator
+    from another mesh is moved to the true model's.
     """
 
     def __init__(
@@ -61,10 +62,14 @@ class Models:
                 raise InputError("Give the operator first, and the true model as `correct`.")
             about = describe(correct)
             if cause := self.description.difference(about):
-                raise InputError(
-                    f"The problem has {cause}. Build it with the settings that `dinokit info` "
-                    "shows for the model."
-                )
+                try:
+                    self.operator = self.operator.on(about)
+                except InputError as error:
+                    raise InputError(
+                        f"The problem has {cause}. {error} Build it with the settings that "
+                        "`dinokit info` shows for the model."
+                    ) from None
+                self.description = self.operator.description
             prior = prior or about.prior
         self.prior = prior or self.description.prior
         if self.prior is not None:

@@ -23,6 +23,7 @@ from dinokit.operators.inference.likelihood import Likelihood, likelihood_of
 from dinokit.operators.inference.mcmc.run import run_mcmc
 from dinokit.operators.inference.misfit import Misfit, SurrogateMisfit, TrueMisfit
 from dinokit.operators.inference.modes import Effort, Mode, Search, spread_starts, weights_of
+from dinokit.operators.inference.nodal import NodalModel, is_nodal
 from dinokit.operators.inference.posterior import Posterior
 from dinokit.operators.inference.settings import InferenceSettings
 from dinokit.operators.inference.surrogate import Surrogate
@@ -121,7 +122,8 @@ class Inversion:
             parts = self._approximate(misfit, modes, s, rng, summary)
             if s.method == "mcmc":
                 exact = self._misfit(misfit.likelihood, self._prior)
-                parts |= run_mcmc(operator, exact, modes, s, rng, progress, summary)
+                helper = None if self._nodal or models.truth is None else operator
+                parts |= run_mcmc(helper, exact, modes, s, rng, progress, summary)
         summary["mode_weights"] = parts["mode_weights"].tolist()
         if models.truth is not None:
             truths = {misfit.truth, exact.truth} if s.method == "mcmc" else {misfit.truth}  # type: ignore[attr-defined]
@@ -152,6 +154,11 @@ class Inversion:
         return {p: Surrogate(operator, p, device=_CPU) for p in {self._prior, self._smooth}}
 
     @cached_property
+    def _nodal(self) -> NodalModel | None:
+        operator = self._models.operator
+        return NodalModel(operator) if operator is not None and is_nodal(operator) else None
+
+    @cached_property
     def _errors(self) -> Errors | None:
         operator = self._models.operator
         return None if operator is None or operator.held_out is None else Errors(operator)
@@ -164,8 +171,15 @@ class Inversion:
     def _misfit(self, likelihood: Likelihood, prior: Prior) -> SurrogateMisfit | TrueMisfit:
         """Return the misfit of the model that gives the answer."""
         if (truth := self._models.truth) is None:
-            return SurrogateMisfit(self._surrogates[prior], likelihood)
+            return self._operator_misfit(likelihood, prior)
         return TrueMisfit(Truth(truth, prior, likelihood.output_size), likelihood)
+
+    def _operator_misfit(
+        self, likelihood: Likelihood, prior: Prior
+    ) -> SurrogateMisfit | TrueMisfit:
+        if self._nodal is None:
+            return SurrogateMisfit(self._surrogates[prior], likelihood)
+        return TrueMisfit(Truth(self._nodal, prior, likelihood.output_size), likelihood)
 
     def _operator_error(self, given: Likelihood) -> Scatter | None:
         return self._errors and self._errors.scatter(given.matrix, given.is_plausible)
@@ -176,21 +190,21 @@ class Inversion:
         """Search on the operator, and then on the true model, first from the operator's modes."""
         models, misfit = self._models, None
         hints: list[np.ndarray] = []
-        if models.operator is not None:
+        if models.operator is not None and not (self._nodal and models.truth):
             total = given.plus(self._operator_error(given) if s.operator_error else None)
-            misfit = SurrogateMisfit(surrogate := self._surrogates[self._smooth], total)
+            misfit = self._operator_misfit(total, self._smooth)
             try:
-                modes, search = _search(misfit, [], _ON_OPERATOR, s, rng)
+                modes, search = _search(misfit, [], s, rng)
                 summary["surrogate_steps"] = search.steps
                 white = np.zeros(self._prior.size)
-                hints = [surrogate.space.replace(white, mode.x) for mode in modes]
+                hints = [misfit.space.replace(white, mode.x) for mode in modes]
             except ConvergenceError:
                 if models.truth is None:
                     raise
         if models.truth is not None:
             misfit = self._misfit(given, self._smooth)  # type: ignore[assignment]
             assert misfit is not None
-            modes, search = _search(misfit, hints, _ON_PROBLEM, s, rng)
+            modes, search = _search(misfit, hints, s, rng)
             summary["true_steps"] = search.steps
         assert misfit is not None
         residual = modes[0].at.residual
@@ -211,9 +225,8 @@ class Inversion:
         gaussians = [Laplace(misfit.space, mode, self._prior) for mode in modes]
         peaks = np.array([gaussian.peak for gaussian in gaussians])
         parts = {"map": peaks[0], "modes": peaks, "mode_weights": weights_of(modes)}
-        effort = _ON_OPERATOR if self._models.truth is None else _ON_PROBLEM
         summary["informed_directions"] = int(np.sum(gaussians[0].eigenvalues > 1))
-        summary["laplace_error"] = laplace_error(misfit, modes[0], rng, effort.checks)
+        summary["laplace_error"] = laplace_error(misfit, modes[0], rng, _effort(misfit).checks)
         if s.method != "map":
             parts |= {"laplace": gaussians[0], "prior_variance": self._prior_variance.copy()}
         return parts | (mixture(gaussians, modes, rng, s.samples) if s.method == "laplace" else {})
@@ -225,6 +238,11 @@ class Inversion:
     def _doubts(self, m: np.ndarray, s: InferenceSettings) -> Iterator[str]:
         yield from self._models.doubts()
         if self._models.truth is not None:
+            if self._nodal:
+                yield (
+                    "A full-resolution operator takes about as long as a solve, so the true "
+                    "problem was used alone. One between reduced bases would speed this up."
+                )
             return
         if self._errors is None and s.operator_error:
             yield (
@@ -238,14 +256,18 @@ class Inversion:
             )
 
 
+def _effort(misfit: Misfit) -> Effort:
+    return _ON_OPERATOR if isinstance(misfit, SurrogateMisfit) else _ON_PROBLEM
+
+
 def _search(
     misfit: Misfit,
     hints: Sequence[np.ndarray],
-    effort: Effort,
     s: InferenceSettings,
     rng: np.random.Generator,
 ) -> tuple[list[Mode], Search]:
     """Return the modes. Chains need only be near one, so for them no search fails by its steps."""
+    effort = _effort(misfit)
     tolerance, for_chains = s.map_tolerance or effort.tolerance, s.method == "mcmc"
     search = Search(misfit, rng, tolerance=tolerance, max_steps=s.map_steps, rank=s.hessian_rank)
     fewest = s.starts or max(effort.starts_for_chains if for_chains else effort.starts, len(hints))

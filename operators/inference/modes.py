@@ -8,7 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dinokit.operators.inference.curvature import Spectrum, spectrum
-from dinokit.operators.inference.gauss_newton import ConvergenceError, Minimum, gauss_newton, sinks_below
+from dinokit.operators.inference.gauss_newton import (
+    ConvergenceError,
+    Minimum,
+    gauss_newton,
+    sinks_below,
+)
 from dinokit.operators.inference.misfit import Misfit, costs
 
 _NEGLIGIBLE = math.log(1e-5)

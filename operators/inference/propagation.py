@@ -15,17 +15,19 @@ from torch import nn
 
 from dinokit.data import Description, DinokitError, Model, Prior
 from dinokit.data.store.results import write_arrays
+from dinokit.data.support.limits import require_memory
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.devices import device_for, evaluated, precise_copy
 from dinokit.operators.failures import Failures, fit_failures
 from dinokit.operators.inference.control_variates import Estimates, controlled, plain
+from dinokit.operators.inference.nodal import is_nodal
 from dinokit.operators.inference.settings import PropagationSettings
 from dinokit.operators.inference.surrogate import Surrogate
 from dinokit.operators.operator import Operator
 from dinokit.operators.pairing import Models, require_outputs, try_to_solve
 
 _log = logging.getLogger(__name__)
-_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 2**22
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE, _NODAL_SAMPLES = 1024, 2**22, 2000
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,6 +84,11 @@ def propagate(
     s = PropagationSettings(**settings)
     models = model if isinstance(model, Models) else Models(model, correct, prior, known)
     operator, levels = models.operator, np.array(s.quantiles)
+    if operator is not None:
+        rank = len(operator.reduced.offset)
+        if "samples" not in settings and is_nodal(operator):
+            s = s.replace(samples=_NODAL_SAMPLES)
+        require_memory(16 * s.samples * rank, f"{s.samples:,} samples", "Ask for fewer.")
     for_solves, for_operator = np.random.default_rng(s.seed).spawn(2)
     summary: dict[str, Any] = {"model": models.label}
     if models.truth is not None:

@@ -24,7 +24,8 @@ class Surrogate:
 
     That subspace is found from the encoder and the prior. So it is exact although the encoder is
     rounded, and also for another prior than that of training. `also` are rows to add to it. Where
-    the prior bends many entries, as bounds on a field do, it is the whole space.
+    the prior bends many entries, as bounds on a field do, or the operator works on nodal values, it
+    is the whole space.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class Surrogate:
         self.operator, self.basis = operator, operator.output_basis
         self._inputs = inputs = operator.input_basis
         self.space, self._to_inputs = Coordinates(prior), None
-        if len(bent := _bent_entries(prior, inputs)) <= _MOST_BENT:
+        if not inputs.is_sparse and len(bent := _bent_entries(prior, inputs)) <= _MOST_BENT:
             picks = np.arange(prior.dimension) == bent[:, None]
             straight = inputs.encoder.T * ~picks.any(axis=0)
             rows = prior.latent.apply_root_transposed(np.vstack([picks, straight]))

@@ -69,7 +69,7 @@ class Refinement:
     def __init__(
         self, operator: Operator, model: Model, *, weights: Any = None, seed: int = 0
     ) -> None:
-        Models(operator, model)
+        operator = Models(operator, model).operator or operator
         self.operator, self._first, self._model = operator, operator, model
         self._weights, self._rng = weights, np.random.default_rng(seed)
         self._pending: list[_Solved] = []

@@ -19,7 +19,8 @@ def widened(operator: Operator, gradients: np.ndarray, outputs: np.ndarray) -> O
 
     Only a network that `can_widen` gets other bases. Its new weights are zero.
     """
-    if operator.architecture is None or not getattr(operator.reduced.network, "can_widen", False):
+    can_widen = getattr(operator.reduced.network, "can_widen", False)
+    if operator.architecture is None or operator.built_for is not None or not can_widen:
         return copy.deepcopy(operator)
     about, left, right = operator.description, operator.input_basis, operator.output_basis
     encoder, decoder = _more(left.encoder, left.decoder, gradients, about.spread.apply_covariance)

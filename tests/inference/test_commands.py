@@ -113,7 +113,7 @@ def test_a_prior_from_samples(command, model, toy_data, observed, tmp_path):
         ("2\n" * 6, ["--method", "mcmc", "--sampler", "nuts"], "hmc, pcn"),
         ("2\n" * 6, ["--method", "mcm"], "'mcmc'"),
         ("2\n" * 6, ["--set", "chain=4"], "'chains'"),
-        ("2\n" * 6, ["--correct", TOY, "--set", "side=5"], "another mesh"),
+        ("2\n" * 6, ["--correct", TOY, "--set", "sensors=5"], "another set of sensors"),
     ],
 )
 def test_mistakes_get_one_message_and_no_files(command, model, observed, text, options, phrase):

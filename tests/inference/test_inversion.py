@@ -190,7 +190,7 @@ def test_bad_observations_and_noise_are_refused(data, noise, message):
 def test_other_mistakes_are_refused(operator_of):
     data = np.full(6, 2.5)
     with pytest.raises(InputError, match="another mesh"):
-        infer(operator_of(LINEAR), data, 0.1, correct=Toy(shift=0.1))
+        infer(operator_of(LINEAR), data, 0.1, correct=Toy(shift=3.0))
     with pytest.raises(InputError, match="another set of sensors"):
         infer(operator_of(LINEAR), data, 0.1, correct=Toy(sensors=5))
     with pytest.raises(InputError, match="for the method mcmc"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from blurred import Blurred
 from dinokit.data import (
     BoundedPrior,
     DensePrior,
@@ -20,7 +21,8 @@ from dinokit.data import (
     Space,
     UniformPrior,
 )
-from dinokit.operators import infer, load_operator, predict, propagate, save_operator, train
+from dinokit.operators import infer, load_operator, predict, propagate, refine, save_operator, train
+from dinokit.operators.inference.nodal import NodalModel
 from dinokit.pde import generate
 from parted import PARTS, Parted
 from toy import TRAINING, Toy
@@ -203,3 +205,21 @@ def test_statistics_and_posteriors_are_conditional_on_success(tmp_path):
     helped = propagate(operator, correct=toy, solves=400)
     assert error(helped) < 0.08
     assert helped.variance == pytest.approx(exact.variance, rel=0.15)
+
+
+def test_a_full_resolution_operator(tmp_path):
+    model, sizes = Blurred(5), {"width": 8, "depth": 1, "modes": 3, "epochs": 8, "batch_size": 4}
+    data = generate(model, tmp_path, samples=40, random_rows=4)
+    operator = train(data, architecture="spectral", precision="float32", **sizes).operator
+    m, q = data.parameters[9], data.outputs[9]
+    at_m, jacobian = NodalModel(operator).linearize(m), operator.jacobian(m).numpy(force=True)
+    assert at_m.jacobian() == pytest.approx(jacobian, abs=1e-5)
+    assert at_m.jvp(m) == pytest.approx(jacobian @ m, abs=1e-5)
+    found = infer(operator, q, 0.01, known={"rate": m[-1]}, starts=1)
+    assert np.mean(abs(found.mean - m)[:-1] < 3 * found.variance[:-1] ** 0.5) > 0.8
+    assert predict(operator, m).error_bars.shape == (1, 26)
+    finer, known = Blurred(7), {"rate": 0.5}
+    helped = propagate(operator, correct=finer, known=known, solves=50)
+    exact = propagate(finer, known=known, solves=2000)
+    assert abs((helped.mean - exact.mean) / exact.variance**0.5).max() < 0.3
+    assert refine(operator, model, data.parameters[:4], steps=2)(m).isfinite().all()

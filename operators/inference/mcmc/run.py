@@ -29,7 +29,10 @@ def run_mcmc(
     progress: Progress,
     summary: dict[str, Any],
 ) -> dict[str, Any]:
-    """Sample the posterior of `misfit`. Return fields of a `Posterior`, and add to `summary`."""
+    """Sample the posterior of `misfit`. Return fields of a `Posterior`, and add to `summary`.
+
+    `operator` makes the proposals for a true model.
+    """
     import arviz_stats  # noqa: F401  If it is missing, say so before the chains run.
 
     summary["sampler"] = sampler_for(misfit.space.prior, s.sampler)
