@@ -24,7 +24,8 @@ NAVIGATION = {
         "Data and clusters <generation>",
         "files",
         "training",
-        "Prediction and inversion <inference>",
+        "Using an operator <prediction>",
+        "Inference <inference>",
     ],
     "Optimizers": ["optimizers", "optimizers-loops", "optimizers-newton", "optimizers-sampling"],
     "Results": ["benchmarks", "reproductions"],  # Every page that is named nowhere follows here.

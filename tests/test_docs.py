@@ -120,6 +120,7 @@ def tutorial_names():
 
 NAMES = {
     "inference": inference_names,
+    "prediction": inference_names,
     "optimizers": optimizer_names,
     "optimizers-loops": loop_names,
     "optimizers-newton": newton_names,

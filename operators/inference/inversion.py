@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -33,6 +34,7 @@ from dinokit.operators.operator import Operator
 from dinokit.operators.pairing import Models
 
 _log = logging.getLogger(__name__)
+_STEPS_FOR_HINTS = 200  # An operator that is poor at the data has any number of false modes.
 _CPU = torch.device("cpu")
 _ON_OPERATOR = Effort(tolerance=5e-3, starts=4, starts_for_chains=24, scouts=32, checks=32)
 _ON_PROBLEM = Effort(tolerance=1e-4, starts=3, starts_for_chains=5, scouts=4, checks=8)
@@ -194,7 +196,8 @@ class Inversion:
             total = given.plus(self._operator_error(given) if s.operator_error else None)
             misfit = self._operator_misfit(total, self._smooth)
             try:
-                modes, search = _search(misfit, [], s, rng)
+                steps = math.inf if models.truth is None else _STEPS_FOR_HINTS
+                modes, search = _search(misfit, [], s, rng, steps)
                 summary["surrogate_steps"] = search.steps
                 white = np.zeros(self._prior.size)
                 hints = [misfit.space.replace(white, mode.x) for mode in modes]
@@ -265,12 +268,13 @@ def _search(
     hints: Sequence[np.ndarray],
     s: InferenceSettings,
     rng: np.random.Generator,
+    steps: float = math.inf,
 ) -> tuple[list[Mode], Search]:
     """Return the modes. Chains need only be near one, so for them no search fails by its steps."""
     effort = _effort(misfit)
     tolerance, for_chains = s.map_tolerance or effort.tolerance, s.method == "mcmc"
     search = Search(misfit, rng, tolerance=tolerance, max_steps=s.map_steps, rank=s.hessian_rank)
-    fewest = s.starts or max(effort.starts_for_chains if for_chains else effort.starts, len(hints))
+    fewest = s.starts or (effort.starts_for_chains if for_chains else effort.starts)
     starts = itertools.chain(hints, spread_starts(misfit, effort.scouts * fewest, rng))
-    search.run(starts, fewest, s.starts or 16 * fewest)
+    search.run(starts, fewest, s.starts or 16 * fewest, steps)
     return search.modes(strict=not for_chains), search

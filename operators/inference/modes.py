@@ -101,10 +101,15 @@ class Search:
         self._failures: list[ConvergenceError] = []
         self.starts = self.steps = 0
 
-    def run(self, starts: Iterable[np.ndarray], fewest: int, most: int) -> None:
-        """Try `fewest` starts, and more if there are several modes, until each is found often."""
+    def run(self, starts: Iterable[np.ndarray], fewest: int, most: int, steps: float) -> None:
+        """Try `fewest` starts, and more if there are several modes, until each is found often.
+
+        No start is added once the search has taken so many `steps`.
+        """
         for number, x in enumerate(itertools.islice(starts, most), 1):
             self._descend(x)
+            if self.steps > steps:
+                return
             if number >= fewest and self._found:
                 arrivals = [mode.arrivals for mode in self._weighty()]
                 is_enough = min(arrivals) > 1 and number >= _STARTS_FOR_EACH * len(arrivals)
@@ -136,6 +141,7 @@ class Search:
             )
         except ConvergenceError as error:
             self._failures.append(error)
+            self.steps += 0 if error.at is None else error.at.steps
             return
         self.steps += at.steps
         if (mode := self._near(at.x, at.cost)) is not None:
