@@ -12,7 +12,17 @@ from dinokit.cli import options
 from dinokit.cli.output.display import say, show_rows
 
 _NAMES = (
-    *("generate", "scaling", "step", "train", "accuracy", "optimizers", "infer", "sizes"),
+    *(
+        "generate",
+        "scaling",
+        "step",
+        "train",
+        "accuracy",
+        "optimizers",
+        "infer",
+        "posteriors",
+        "sizes",
+    ),
     *("operators", "update", "curvature", "newton"),
     *("control", "design"),
 )

@@ -19,9 +19,7 @@ def invert(model: Any, observations: np.ndarray, noise: float) -> dict[str, np.n
     prior_variance = prior.pointwise_variance(method="Exact").get_local()
     model.problem.solveFwd(model.generate_vector(hippylib.STATE), _start(model))  # Compiles.
     for values in observations:
-        model.misfit.d.set_local(values)
-        model.misfit.d.apply("")
-        model.misfit.noise_variance = noise**2
+        observe(model, values, noise)
         start = time.perf_counter()
         m, removed = _map_and_variance_reduction(model, len(values))
         found.append((m, prior_variance - removed, time.perf_counter() - start))
@@ -30,14 +28,28 @@ def invert(model: Any, observations: np.ndarray, noise: float) -> dict[str, np.n
     return {"maps": maps, "variances": variances, "seconds": seconds, "nodes": nodes}
 
 
+def observe(model: Any, values: np.ndarray, noise: float) -> None:
+    """Give the model's misfit its data."""
+    model.misfit.d.set_local(values)
+    model.misfit.d.apply("")
+    model.misfit.noise_variance = noise**2
+
+
 def _start(model: Any) -> list[Any]:
     state, adjoint = (model.generate_vector(kind) for kind in (hippylib.STATE, hippylib.ADJOINT))
     return [state, model.prior.mean.copy(), adjoint]
 
 
 def _map_and_variance_reduction(model: Any, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    gaussian, removed = laplace(model, rank), model.generate_vector(hippylib.PARAMETER)
+    gaussian.Hlr.LowRankHinv.get_diagonal(removed)
+    return gaussian.mean.get_local(), removed.get_local()
+
+
+def laplace(model: Any, rank: int, steps: int = 50) -> Any:
+    """Return the Gaussian at the MAP point, which may take so many Newton steps."""
     options = hippylib.ReducedSpaceNewtonCG_ParameterList()
-    options["print_level"], options["max_iter"] = -1, 50
+    options["print_level"], options["max_iter"] = -1, steps
     solver = hippylib.ReducedSpaceNewtonCG(model, options)
     point = solver.solve(_start(model))
     # Its line search may also end the run, once the cost changes less than its solver's error.
@@ -50,9 +62,7 @@ def _map_and_variance_reduction(model: Any, rank: int) -> tuple[np.ndarray, np.n
     hippylib.parRandom.normal(1.0, probes)
     hessian = hippylib.ReducedHessian(model, misfit_only=True)
     values, vectors = hippylib.doublePassG(hessian, prior.R, prior.Rsolver, probes, rank)
-    removed = model.generate_vector(hippylib.PARAMETER)
-    hippylib.GaussianLRPosterior(prior, values, vectors).Hlr.LowRankHinv.get_diagonal(removed)
-    return m.get_local(), removed.get_local()
+    return hippylib.GaussianLRPosterior(prior, values, vectors, m)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,9 @@ def laplace_rows(
         return [*rows, *times, {"hIPPYlib": "needs make env-hippylib"}]  # type: ignore[list-item]
     theirs = float(peer["seconds"].mean())
     for name, own in ({"hIPPYlib": theirs} | seconds).items():
-        rows.append({"MAP + Laplace": name, "mean ms": 1e3 * own, "sooner by": theirs / own})
+        starts = statistics.mean(p.summary["starts"] for p in found[name]) if name in found else 1
+        row: Row = {"MAP + Laplace": name, "mean ms": 1e3 * own, "starts": starts}
+        rows.append(row | {"sooner by": theirs / own, "for each start": starts * theirs / own})
     payoff: Row = dict(spent)
     for name, own in (("hIPPYlib", theirs), ("our true PDE", seconds["true PDE"])):
         saved = own - seconds["surrogate"]

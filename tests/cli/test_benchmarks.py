@@ -13,6 +13,7 @@ import pytest
         ("accuracy", "without Jacobians"),
         ("optimizers", "dinokit SOAP update ms"),
         ("infer", "vmap(jacrev) ms"),
+        ("posteriors", "95% intervals cover"),
         ("sizes", "small"),
         ("operators", "mean relative error"),
         ("control", "true CVaR"),
