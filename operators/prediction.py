@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Iterator
+from operator import is_not
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from dinokit.operators.torch_model import TorchModel
 
 _log = logging.getLogger(__name__)
 _NUMBERS_AT_ONCE, _ROWS_AT_ONCE, _SOLVES_AT_ONCE = 2**24, 1024, 8
+_JUDGES: WeakKeyDictionary[Operator, Any] = WeakKeyDictionary()
 
 
 class Prediction(NamedTuple):
@@ -61,6 +64,17 @@ def predict(model: Operator | Model, parameters: Any, *, jacobians: bool = False
     return Prediction(*joined)
 
 
+def _judges(operator: Operator) -> tuple[Novelty, ErrorBars | None]:
+    """Return what is built for an operator once, and again whenever that changes."""
+    tensors = [*operator.parameters(), *operator.buffers()]
+    stamp = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]
+    sources, known = (operator.description, operator.held_out), _JUDGES.get(operator)
+    if known is None or known[0] != stamp or any(map(is_not, known[1], sources, strict=True)):
+        bars = None if operator.held_out is None else ErrorBars(operator)
+        _JUDGES[operator] = known = stamp, sources, (Novelty(operator), bars)
+    return known[2]
+
+
 def predict_in_batches(
     model: Operator | Model, parameters: Any, *, jacobians: bool = False
 ) -> Iterator[Prediction]:
@@ -69,8 +83,7 @@ def predict_in_batches(
         raise InputError(f"The parameters have the shape {shape}. Give (samples, dM), not empty.")
     models = Models(model)
     operator = models.operator
-    bars = None if operator is None or operator.held_out is None else ErrorBars(operator)
-    novelty = None if models.operator is None else Novelty(models.operator)
+    novelty, bars = (None, None) if operator is None else _judges(operator)
     function = model if isinstance(model, Operator | TorchModel) else TorchModel(model)
     size = shape[1] * (models.output_size or 1) if jacobians else shape[1]
     most = _SOLVES_AT_ONCE if novelty is None else _ROWS_AT_ONCE

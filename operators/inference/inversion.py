@@ -122,16 +122,18 @@ class Inversion:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             misfit, modes = self._find_modes(given, s, rng, summary)
             parts = self._approximate(misfit, modes, s, rng, summary)
-            if s.method == "mcmc":
+            at, exact = modes[0].at, misfit
+            if not self._prior.is_smooth:
                 exact = self._misfit(misfit.likelihood, self._prior)
+                at = at._replace(outputs=there.outputs()) if (there := exact.at(at.x)) else at
+            if s.method == "mcmc":
                 helper = None if self._nodal or models.truth is None else operator
                 parts |= run_mcmc(helper, exact, modes, s, rng, progress, summary)
         summary["mode_weights"] = parts["mode_weights"].tolist()
         if models.truth is not None:
-            truths = {misfit.truth, exact.truth} if s.method == "mcmc" else {misfit.truth}  # type: ignore[attr-defined]
+            truths = {one.truth for one in (misfit, exact) if isinstance(one, TrueMisfit)}
             summary["true_solves"] = sum(truth.solves for truth in truths)
             summary["failed_solves"] = sum(truth.failures for truth in truths)
-        at = modes[0].at
         warnings = (*doubts_about(at, given.count, summary), *self._doubts(parts["map"], s))
         for warning in warnings:
             _log.warning("Warning: %s", warning)

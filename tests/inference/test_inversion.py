@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from dinokit.data import InputError
 from dinokit.data.gaussian import DensePrior, SparsePrior
-from dinokit.operators import ConvergenceError, Inversion, TorchModel, infer
+from dinokit.operators import ConvergenceError, Inversion, TorchModel, infer, load_operator, refine
+from dinokit.operators.devices import device_for
 from dinokit.operators.inference import misfit
 from dinokit.pde import SolveError, load_problem
 from reference import relative
@@ -236,6 +237,26 @@ def test_a_prior_from_many_samples_has_their_covariance():
 @pytest.mark.parametrize("correct", [None, LINEAR])
 def test_chains_on_a_gpu(operator_of, closed_form, correct):
     exact, options = closed_form(LINEAR, NOISE), {"chains": 32, "draws": 100, "samples": 2000}
-    operator = operator_of(LINEAR).cuda()
+    operator, options["device"] = operator_of(LINEAR).cuda(), "cuda"
     found = infer(operator, exact.data, NOISE, method="mcmc", correct=correct, **options)
     assert_matches(found, exact, LINEAR)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_rounded_products_and_the_device_change_no_result(model, toy_data, device):
+    operator, data = load_operator(model, device=device), toy_data.outputs[9]
+    expected = infer(load_operator(model), data, 0.01)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        found = infer(operator, data, 0.01)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert abs((found.map - expected.map) / expected.variance**0.5).max() < 0.02
+    assert found.total_noise == pytest.approx(expected.total_noise, rel=1e-3)
+    assert [device_for(operator, rows).type for rows in (16, 10**5)] == ["cpu", device]
+
+
+@pytest.mark.cuda
+def test_an_operator_is_trained_on_where_it_lies(model, toy_data):
+    better = refine(load_operator(model, device="cuda"), Toy(), toy_data.parameters[:8], steps=3)
+    assert better(toy_data.parameters[0]).is_cuda

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dinokit.data import DatasetError, SolveError
-from dinokit.operators import evaluate, load_operator, refine, save_operator, train
+from dinokit.operators import evaluate, load_operator, predict, refine, save_operator, train
 from dinokit.operators.held_out import Errors
 from dinokit.pde import generate
 from toy import TRAINING, Toy, write_dataset
@@ -50,6 +50,15 @@ def test_no_test_sample_is_trained_on_under_another_split(first, toy_data):
     assert result.operator.training_record["training_samples"] == 80 - 15
     assert len(result.test.indices) == 100 + 15
     assert len(evaluate(result.operator, toy_data).indices) == 115
+
+
+def test_a_model_takes_the_prior_of_its_new_data(first, tmp_path):
+    wider = Toy()
+    wider.root, wider.stiffness = 3 * wider.root, wider.stiffness / 3
+    data = write_dataset(tmp_path, 40, model=wider, seed=1)
+    assert predict(load_operator(first), data.parameters).flagged.any()
+    operator = train(data, start=first, epochs=1).operator
+    assert not predict(operator, data.parameters).flagged.any()
 
 
 def test_data_of_another_mesh_is_refused(first, tmp_path):
