@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import typer
 
 _EXTRA_OF = {
-    "operators": ("torch", "arviz_stats", "umbridge", "aiohttp"),
+    "operators": ("torch", "arviz_stats", "h5netcdf", "umbridge", "aiohttp"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "experiments": (
         "sklearn",

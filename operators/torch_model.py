@@ -22,6 +22,12 @@ class TorchModel(nn.Module):
     results have the input's type and device. A model has no second derivatives, so these are
     central differences of its first, with a step of `difference_step` standard deviations of the
     prior or, without one of dinokit's priors, of so many times max(1, max |m|).
+
+        >>> from dinokit.pde import load_problem
+        >>> m = torch.zeros(2, 25, requires_grad=True)
+        >>> TorchModel(load_problem("wells", cells=4))(m).sum().backward()
+        >>> m.grad.shape
+        torch.Size([2, 25])
     """
 
     def __init__(self, model: Model, *, difference_step: float = 1e-4) -> None:
