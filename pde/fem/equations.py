@@ -130,6 +130,11 @@ class Equations:
         tied = sparse.csr_array(self.unknowns.restrict(self._coupling.assemble(transpose=False)))
         return tied.T if transpose else tied
 
+    def weighted_coupling(self, x: np.ndarray, given: Given, states: np.ndarray) -> np.ndarray:
+        """Return dF/dm at fixed boundary values, with each column of `states` as test function."""
+        self._load(self.state(x, given), given)
+        return self._coupling.weighted(states)
+
     def lift(self, given: Given) -> np.ndarray:
         """Solve the problem linearized about u = 0, which spreads the boundary values inward."""
         self._load(np.zeros_like(given.boundary), given)

@@ -13,6 +13,8 @@ from dinokit.pde.fem.known_values import Snapshot
 from dinokit.pde.fem.stacking import Stacked
 from dinokit.pde.fem.tangent import Tangent
 
+_ROWS_AT_ONCE = 128
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProblemLinearization:
@@ -58,6 +60,14 @@ class ProblemLinearization:
             loads = sparse.csr_array(observe.T)
             whole = factor.solve_and_apply(self._coupling_transposed, loads, transpose=True).T
         return whole if direct is None else whole + direct
+
+    def _rows(self, adjoints: np.ndarray, some: slice) -> np.ndarray:
+        """Return `some` rows of J for outputs without m, given their adjoint states."""
+        with self._snapshot.restored():
+            rows = self._equations.weighted_coupling(self._x, self._given, adjoints)
+        if (moved := self._boundary_by_m) is None:
+            return rows
+        return rows + adjoints.T @ (self._tangent.matrix @ moved) + self._outputs[1][some]
 
     @cached_property
     def _outputs(self) -> tuple[sparse.csr_array, sparse.csr_array | None]:
@@ -112,14 +122,18 @@ class SharedLinearization(Stacked):
         members, first = self.experiments, self.experiments[0]
         if not self._shares_adjoints or self._columns * len(members) < len(first.value):
             return super().jacobian()
-        left = sparse.hstack([one._coupling for one in members], format="csr").T
-        loads = sparse.csr_array(first._outputs[0].T)
-        blocks = first._tangent.factor.solve_and_apply(left, loads, transpose=True)
-        whole = blocks.reshape(len(members), self._columns, -1).swapaxes(1, 2)
-        whole = whole.reshape(len(self.value), self._columns)
-        if first._boundary_by_m is None:
-            return whole
-        return whole + sparse.vstack([one._outputs[1] for one in members])
+        (observe, _), factor = first._outputs, first._tangent.factor
+        unknowns, rows = first._equations.unknowns, len(first.value)
+        whole = np.empty((len(members), rows, self._columns))
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            some = slice(start, start + _ROWS_AT_ONCE)
+            adjoints = factor.solve_and_apply(
+                unknowns.prolongation, observe[some].T, transpose=True
+            )
+            adjoints = np.ascontiguousarray(adjoints)
+            for one, own in zip(members, whole, strict=True):
+                own[some] = one._rows(adjoints, some)
+        return whole.reshape(-1, self._columns)
 
     @property
     def _shares_adjoints(self) -> bool:

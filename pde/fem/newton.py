@@ -58,15 +58,20 @@ def newton(
 def solve_together(
     tangent: Tangent, residuals: np.ndarray, settings: SolverSettings
 ) -> tuple[np.ndarray, bool]:
-    """Solve A x + r = 0 for each column r, and say whether all solutions meet the tolerance."""
-    unknowns, solve = tangent.unknowns, tangent.factor.solve_and_apply
+    """Solve A x + r = 0 for each row r, and say whether the solutions meet the tolerance.
+
+    That is judged by the correction to one random mix of them, in which each has a like size.
+    """
+    unknowns, factor = tangent.unknowns, tangent.factor
     if not unknowns.sharing.is_finite(residuals):
-        return residuals, False
-    x = -solve(unknowns.identity, residuals)
-    steps = -solve(unknowns.identity, residuals + unknowns.product(tangent.matrix, x))
-    pairs = zip(steps.T, x.T, strict=True)
-    norms, tolerance = unknowns.norms, settings.tolerance
-    return x + steps, all((norms(step) <= tolerance * norms(own)).all() for step, own in pairs)
+        return np.zeros_like(residuals), False
+    rows = np.negative(factor.solve_and_apply(unknowns.identity, residuals.T).T, order="C")
+    sizes = np.array([unknowns.norms(x) for x in rows])
+    sizes = (sizes / (sizes.max(axis=0) + 1e-300)).max(axis=1)
+    weights = np.random.default_rng(0).uniform(1, 2, len(rows)) / np.where(sizes > 0, sizes, 1.0)
+    x, r = (np.einsum("k,ki->i", weights, own) for own in (rows, residuals))
+    step = factor.solve(r + unknowns.product(tangent.matrix, x))
+    return rows, bool((unknowns.norms(step) <= settings.tolerance * unknowns.norms(x)).all())
 
 
 class _Iteration:
@@ -84,9 +89,11 @@ class _Iteration:
         tolerance, step = self._settings.tolerance, self._correction(self._r)
         self._nothing = _NOTHING * self._norms(self._start) + 1e-300
         self._floor = self._nothing
-        if tangent.unknowns.group_count > 1 and tangent.unknowns.sharing.is_finite(step):
-            # A group whose solution is zero holds only the rounding of the others.
-            rounding = _ROUNDING_MARGIN * tangent.rounding(self.u + step)
+        unknowns = tangent.unknowns
+        if (unknowns.group_count > 1 or unknowns.has_means) and unknowns.sharing.is_finite(step):
+            # A group whose solution is zero holds only the rounding of the others, or that of a
+            # load which a zero mean takes away.
+            rounding = _ROUNDING_MARGIN * tangent.rounding(self.u + step, self._r)
             self._floor = np.maximum(self._floor, rounding / tolerance)
         if self._relative(step) <= tolerance:
             self.u = self.u + step

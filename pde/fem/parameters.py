@@ -155,6 +155,18 @@ class ParameterDerivative:
             return blocks[0]
         return (sparse.vstack if transpose else sparse.hstack)(blocks, format="csr")
 
+    def weighted(self, weights: np.ndarray) -> np.ndarray:
+        """Return `weights.T` times the whole matrix, for a column of weights for all its rows."""
+        blocks = []
+        for slot in self._slots:
+            if (assembler := self._assemblers.get(slot)) is None:
+                blocks.append(np.zeros((slot.placed.size, weights.shape[1])))
+                continue
+            assembler.assemble()
+            block, expansion = assembler.matrix.T @ weights, slot.placed.expansion
+            blocks.append(block if expansion is None else expansion.T @ block)
+        return np.vstack(blocks).T
+
     def _block(self, slot: Slot, transpose: bool) -> sparse.csr_array:
         if (assembler := self._assemblers.get(slot)) is None:
             shape = len(self._rows), slot.placed.size

@@ -134,11 +134,11 @@ class Problem(WeakFormProblem):
                     tangent = problem._fixed_tangent or equations.tangent(zero, given)
                     tangent.require_regular()
                 residuals.append(problem._residual_at_zero(given, tangent))
-        block, are_solved = solve_together(tangent, np.array(residuals).T, self.solver)
+        rows, are_solved = solve_together(tangent, np.array(residuals), self.solver)
         members = []
-        for experiment, given, x in zip(experiments, givens, block.T.copy(), strict=True):
+        for experiment, given, x in zip(experiments, givens, rows, strict=True):
             with experiment() as problem:
-                solved = x if are_solved else equations.solve(zero, given, self.solver, tangent)[0]
+                solved = x if are_solved else equations.solve(x, given, self.solver, tangent)[0]
                 members.append(problem._linearization(given, solved, tangent))
         return SharedLinearization(members, len(m))
 

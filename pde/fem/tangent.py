@@ -49,7 +49,7 @@ class Unknowns:
             np.random.default_rng(0).uniform(-1, 1, self.sharing.owned)
         )
         self._solver: Solver
-        self._means = None
+        self._means, self.has_means = None, means is not None
         if means is not None and is_shared:
             self._solver = SolverWithMultipliers(
                 pattern, order, means, petsc, self.groups, self.sharing
@@ -132,10 +132,11 @@ class Tangent:
     matrix: sparse.csr_array
     factor: Factor
 
-    def rounding(self, x: np.ndarray) -> np.ndarray:
+    def rounding(self, x: np.ndarray, residual: np.ndarray) -> np.ndarray:
         """Return how far rounding in the terms of A x moves each group of the solution."""
         unknowns = self.unknowns
         terms = unknowns.product(abs(self.matrix), np.abs(x))
+        terms = terms + np.abs(residual) if unknowns.has_means else terms
         return np.finfo(np.float64).eps * unknowns.norms(self.factor.solve(unknowns.noise * terms))
 
     def require_regular(self) -> None:

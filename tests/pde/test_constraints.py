@@ -67,6 +67,11 @@ def test_a_zero_mean_equals_a_dense_system_with_a_multiplier(measure, petsc, che
     check_derivatives(problem)
 
 
+def test_a_load_that_is_all_mean_gives_zero():
+    states = square(16)
+    assert at_zero(diffusion(states, 3.0, [zero_mean(states)])) == pytest.approx(0, abs=1e-13)
+
+
 def test_a_constant_that_nothing_fixes_names_the_remedy():
     with pytest.raises(SolveError, match="zero_mean"):
         at_zero(diffusion(square(), wave, []))
