@@ -73,12 +73,16 @@ def draw_part(
     """Draw a part's values, and on a field the places of any `sensors`.
 
     A field is shown in its first experiment and at its last time, a vector by its length, and a
-    solid by a slab across z. Readings in time become curves.
+    solid by a slab across z. Readings in time become curves, and those of several experiments
+    a table of colours.
     """
     field, frames = part.at_nodes(values)
     if not part.is_field and part.times is not None:
         axes.plot(part.times, np.moveaxis(frames, 1, 0).reshape(len(part.times), -1), ".-")
         axes.set(title=title, xlabel="time")
+        return
+    if not part.is_field and part.experiments > 1:
+        _draw_experiments(axes, frames[:, 0], title)
         return
     if field.points is None:
         axes.plot(values, ".", markersize=3 if len(values) > 30 else 8)
@@ -86,6 +90,7 @@ def draw_part(
         axes.locator_params("x", integer=True, min_n_ticks=1)
         return
     frame, points = frames[0, -1], field.points
+    title += ", experiment 0" * (part.experiments > 1)
     axes.set_title(title + ("" if part.times is None else f" at t = {part.times[-1]:g}"))
     if points.shape[1] == 1:
         axes.plot(points[:, 0], frame, ".", markersize=3)
@@ -98,6 +103,23 @@ def draw_part(
     for other in sensors or ():
         if not other.is_field and other.points is not None and other.points.shape[1] == 2:
             axes.scatter(*other.points.T, s=10, c="white", edgecolors="black", linewidths=0.5)
+
+
+def _draw_experiments(axes: Any, readings: np.ndarray, title: str) -> None:
+    """Draw readings (experiments, sensors, components)."""
+    is_scalar = readings.shape[2] == 1
+    table = readings[..., 0] if is_scalar else np.linalg.norm(readings, axis=2)
+    if table.shape[1] == 1:
+        axes.plot(readings[:, 0], ".-")
+        axes.set(title=title, xlabel="experiment")
+    else:
+        picture = axes.imshow(table.T, aspect="auto", origin="lower", interpolation="nearest")
+        axes.set(title=title, xlabel="experiment", ylabel="sensor")
+        axes.locator_params("y", integer=True)
+        axes.figure.colorbar(
+            picture, ax=axes, format="%g", label=None if is_scalar else "magnitude"
+        )
+    axes.locator_params("x", integer=True)
 
 
 def _colour(axes: Any, field: Part, values: np.ndarray) -> Any:

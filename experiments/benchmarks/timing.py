@@ -9,7 +9,11 @@ Row = dict[str, str | int | float]
 
 
 def median_seconds(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int, warmup: int = 1
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int,
+    warmup: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Return each contender's median time per call.
 
@@ -18,7 +22,7 @@ def median_seconds(
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(warmup + rounds):
         for name, call in contenders.items():
-            start = time.perf_counter()
+            start = clock()
             call()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: statistics.median(seconds[warmup:]) for name, seconds in times.items()}

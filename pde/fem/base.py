@@ -73,6 +73,7 @@ class WeakFormProblem(ABC):
             )
         self._boundary = Boundary(self.dirichlet, state_space, self._parameters)
         self._u, self._v = fem.Function(state_space), ufl.TestFunction(state_space)
+        self._finer = 0
         self._observation, self._solver = observation, solver or SolverSettings()
 
     @property
@@ -115,9 +116,10 @@ class WeakFormProblem(ABC):
         return {aspect: digest(*things) for aspect, things in self._physics().items()}
 
     def with_finer_quadrature(self) -> Self:
-        """Return the same problem with each quadrature of its residual four degrees higher."""
+        """Return the same problem with each quadrature four degrees higher."""
         other = copy.copy(self)
-        other._form = with_quadrature(self._form, finer=4)
+        other._form, other._finer = with_quadrature(self._form, finer=4), self._finer + 4
+        other._observe()
         other._forget("_equations", *self._of_values)
         return other
 
@@ -200,7 +202,7 @@ class WeakFormProblem(ABC):
 
     def _observe(self) -> None:
         self._observed: dict[str | None, Discretized] = discretize_each(
-            self._observation, Variables(self._state, self._u, self._parameters)
+            self._observation, Variables(self._state, self._u, self._parameters, self._finer)
         )
         forms = [form for one in self._observed.values() for form in one.forms]
         arrays = arrays_of(*forms, without=self._symbols)

@@ -153,7 +153,7 @@ class Experiments:
         return hashes | {"experiments": digest(*values)}
 
     def with_finer_quadrature(self) -> Experiments:
-        """Return the same model with each quadrature of its residual four degrees higher."""
+        """Return the same model with each quadrature four degrees higher."""
         return Experiments(self.problem.with_finer_quadrature(), self._given)
 
     def linearize(self, m: np.ndarray) -> Stacked:

@@ -68,7 +68,10 @@ def functional(given: Any, variables: Variables, name: str, subject: str) -> Dis
         _require_region(form, subject)
     forms.append(expression * ufl.dx(variables.state.space.mesh))
     variables.require_in(forms, subject)
-    real = {one: variables.splitter().form(with_quadrature(one.form)) for one in integrals}
+    real = {
+        one: variables.splitter().form(with_quadrature(one.form, finer=variables.finer))
+        for one in integrals
+    }
     rows = [_linear_row(form, variables) for form in real.get(expression, ())]
     pair = variables.splitter({one: _as_pair(own) for one, own in real.items()})(expression)
     scalars = pair[:1] if pair.is_real else pair
@@ -110,7 +113,7 @@ class _IntegralOutputs:
 
     def __init__(self, expressions: Sequence[Any], variables: Variables) -> None:
         self._variables = variables
-        self._formula = Formula(expressions, _is_number, 1)
+        self._formula = Formula(expressions, 1, _is_number)
         self._numbers = [_number(node, variables) for node in self._formula.inputs]
 
     def value(self, u: np.ndarray, m: np.ndarray) -> np.ndarray:

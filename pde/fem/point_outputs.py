@@ -1,6 +1,6 @@
 """Outputs that are any expression of the state and the parameter at some points."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import basix
@@ -14,7 +14,7 @@ from ufl.algorithms.apply_function_pullbacks import apply_function_pullbacks
 from ufl.algorithms.apply_geometry_lowering import apply_geometry_lowering
 
 from dinokit.data import InputError
-from dinokit.pde.fem.formulas import Formula
+from dinokit.pde.fem.formulas import Formula, widths
 from dinokit.pde.fem.integral_outputs import refuse_integrals
 from dinokit.pde.fem.variables import Variables
 
@@ -30,7 +30,7 @@ class PointOutputs:
     """Real scalar `expressions`, point by point, at the reference coordinates `places` in `cells`.
 
     On the reference cell, each function and derivative that they hold is a sparse matrix times
-    degrees of freedom. So q = f(U u + M m + c), where f goes point by point.
+    degrees of freedom. So q = f(U u + M m), where f goes point by point.
     """
 
     def __init__(
@@ -40,17 +40,29 @@ class PointOutputs:
         cells: np.ndarray,
         places: np.ndarray,
     ) -> None:
-        self._variables, self._cells, self._places = variables, cells, places
+        self._mesh, self._cells, self._places = variables.state.space.mesh, cells, places
         lowered = [_on_reference_cell(one) for one in expressions]
-        self._formula = Formula(lowered, lambda node: isinstance(node, _INPUTS), len(cells))
-        widths = self._formula.widths
-        numbers = np.arange(len(cells) * sum(widths)).reshape(len(cells), -1)
-        self._known = np.zeros(numbers.size)
-        self._of_u = sparse.csr_array((numbers.size, len(variables.real_u.x.array)))
-        self._of_m = sparse.csr_array((numbers.size, variables.parameters.size))
-        blocks = np.split(numbers, np.cumsum(widths)[:-1], axis=1)
-        for node, entries in zip(self._formula.inputs, blocks, strict=True):
-            self._add(node, entries)
+        changing = {variables.real_u, *variables.parameters.functions}
+        self._formula = formula = Formula(
+            lowered,
+            len(cells),
+            is_input=lambda node: isinstance(node, _INPUTS),
+            is_known=lambda node: _derivative_of(node)[0] not in changing,
+        )
+        for node, entries in self._entries(formula.known):
+            formula.known_values[entries] = self._known(*_derivative_of(node))
+        size = len(cells) * sum(widths(formula.inputs))
+        self._of_u = sparse.csr_array((size, len(variables.real_u.x.array)))
+        self._of_m = sparse.csr_array((size, variables.parameters.size))
+        for node, entries in self._entries(formula.inputs):
+            function, order = _derivative_of(node)
+            places = sparse.eye_array(size, format="csc")[:, entries]
+            matrix = sparse.csr_array(places @ self._matrix(function, order))
+            if function is variables.real_u:
+                self._of_u += matrix
+            else:
+                parameters = variables.parameters
+                self._of_m += matrix @ parameters.expansion(parameters.functions[function])
 
     def value(self, u: np.ndarray, m: np.ndarray) -> np.ndarray:
         """Return q."""
@@ -64,38 +76,34 @@ class PointOutputs:
         return slopes @ self._of_u, slopes @ self._of_m if self._of_m.nnz else None
 
     def _inputs(self, u: np.ndarray, m: np.ndarray) -> np.ndarray:
-        return self._known + self._of_u @ u + self._of_m @ m
+        return self._of_u @ u + self._of_m @ m
 
-    def _add(self, node: Any, entries: np.ndarray) -> None:
-        """Say how one input, which has these `entries` among all, is found."""
-        variables, mesh, order = self._variables, self._variables.state.space.mesh, 0
-        while node.ufl_operands:
-            node, order = node.ufl_operands[0], order + isinstance(node, classes.ReferenceGrad)
+    def _entries(self, nodes: list[Any]) -> Iterator[tuple[Any, np.ndarray]]:
+        """Yield each input with the places of its values, point by point, among those of all."""
+        ends = np.cumsum([0, *widths(nodes)])
+        starts = ends[-1] * np.arange(len(self._cells))[:, None]
+        for node, first, last in zip(nodes, ends, ends[1:], strict=False):
+            yield node, np.ravel(starts + np.arange(first, last))
+
+    def _known(self, node: Any, order: int) -> np.ndarray:
         if isinstance(node, fem.Constant):
-            self._known[entries] = node.value.ravel()
-        elif isinstance(node, classes.SpatialCoordinate):
-            nodes = mesh.geometry.x[mesh.geometry.dofmaps[0][self._cells], : mesh.geometry.dim]
-            nodes = nodes - nodes[:, :1] * (order > 0)  # Keeps the digits of a distant mesh.
-            table = _table(mesh.ufl_domain().ufl_coordinate_element(), self._places, order)
-            self._known[entries] = np.einsum("nd,ndk->nk", nodes.reshape(len(nodes), -1), table)
-        elif not isinstance(node, fem.Function) or node.function_space.mesh is not mesh:
+            return np.tile(node.value.ravel(), len(self._cells))
+        if not isinstance(node, classes.SpatialCoordinate):
+            return self._matrix(node, order) @ node.x.array
+        geometry, domain = self._mesh.geometry, self._mesh.ufl_domain()
+        nodes = geometry.x[geometry.dofmaps[0][self._cells], : geometry.dim]
+        nodes = nodes - nodes[:, :1] * (order > 0)  # Keeps the digits of a distant mesh.
+        table = _table(domain.ufl_coordinate_element(), self._places, order)
+        return np.einsum("nd,ndk->nk", nodes.reshape(len(nodes), -1), table).ravel()
+
+    def _matrix(self, function: Any, order: int) -> sparse.csr_array:
+        if not isinstance(function, fem.Function) or function.function_space.mesh is not self._mesh:
             raise InputError(
                 "An output at points may hold only functions on the state's mesh, their "
                 "derivatives, constants and coordinates. Give a normal as a vector of numbers."
             )
-        else:
-            matrix = self._matrix(node.function_space, order, entries)
-            if node is variables.real_u:
-                self._of_u += matrix
-            elif node in variables.parameters.functions:
-                self._of_m += matrix @ variables.parameters.expansion(
-                    variables.parameters.functions[node]
-                )
-            else:
-                self._known += matrix @ node.x.array
-
-    def _matrix(self, space: Any, order: int, entries: np.ndarray) -> sparse.csr_array:
-        cells, block = self._cells, space.dofmap.bs
+        space, cells = function.function_space, self._cells
+        block = space.dofmap.bs
         table = _table(space.ufl_element(), self._places, order)
         if space.element.needs_dof_transformations:
             space.mesh.topology.create_entity_permutations()
@@ -106,8 +114,8 @@ class PointOutputs:
             len(cells), -1
         )
         point, local, component = np.nonzero(table)
-        places = entries[point, component], dofs[point, local]
-        shape = len(self._known), space.dofmap.index_map.size_local * block
+        places = point * table.shape[2] + component, dofs[point, local]
+        shape = len(cells) * table.shape[2], len(function.x.array)
         return sparse.csr_array((table[point, local, component], places), shape)
 
 
@@ -144,6 +152,14 @@ def _on_reference_cell(expression: Any) -> Any:
     for _ in range(2):
         expression = apply_derivatives(apply_geometry_lowering(expression))
     return expression
+
+
+def _derivative_of(node: Any) -> tuple[Any, int]:
+    """Return the terminal that an input is a derivative of, and its order."""
+    order = 0
+    while node.ufl_operands:
+        node, order = node.ufl_operands[0], order + isinstance(node, classes.ReferenceGrad)
+    return node, order
 
 
 def _table(element: Any, places: np.ndarray, order: int) -> np.ndarray:

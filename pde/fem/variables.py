@@ -24,6 +24,8 @@ class Variables:
     state: State
     u: fem.Function
     parameters: Parameters
+    finer: int = 0
+    """By how many degrees the quadrature of integrals is raised."""
 
     @classmethod
     def of(cls, given: Variables | fem.FunctionSpace) -> Variables:

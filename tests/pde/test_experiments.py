@@ -1,4 +1,4 @@
-"""Several experiments on one parameter, and continuation."""
+"""Several experiments on one parameter."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,6 @@ from dinokit.pde import (
     Field,
     Problem,
     Sensors,
-    SolveError,
     TransientProblem,
     boundary_values,
     generate,
@@ -24,7 +23,7 @@ from reference import relative
 LINE = mesh.create_unit_interval(MPI.COMM_SELF, 40)
 STATES, FIELDS = fem.functionspace(LINE, ("P", 2)), fem.functionspace(LINE, ("P", 1))
 SOURCE = fem.Function(STATES)
-DECAY, WALL, LOAD = (fem.Constant(LINE, 1.0) for _ in range(3))
+DECAY, WALL, UNUSED = (fem.Constant(LINE, 1.0) for _ in range(3))
 EXPERIMENTS = [
     {SOURCE: lambda x: x[0], DECAY: 1.0, WALL: 0.0},
     {SOURCE: 2.0, DECAY: 3.0, WALL: 1.0},
@@ -124,7 +123,7 @@ def test_tomography_is_reciprocal_and_factors_once(factorizations):
         ({WALL: [1, 2]}, "a list with a dictionary for each"),
         ([{WALL: 1}, {DECAY: 1}], "Experiment 1 sets other"),
         ([{"wall": 1}], "not 'wall'"),
-        ([{LOAD: 1}], "does not hold"),
+        ([{UNUSED: 1}], "does not hold"),
         ([{WALL: 1}, {WALL: [1, 2]}], r"Experiment 1 gives \[1, 2\]"),
         ([{WALL: np.nan}], "NaN"),
         ([{WALL: 1j}], "Experiment 0: A complex value"),
@@ -135,37 +134,3 @@ def test_tomography_is_reciprocal_and_factors_once(factorizations):
 def test_bad_experiments_are_refused(experiments, message):
     with pytest.raises(InputError, match=message):
         Experiments(rod(), experiments)
-
-
-def bratu(**others):
-    """-u'' = load exp(m + u), with zero ends, has solutions up to the load 3.5138."""
-    return Problem(
-        lambda u, m, v: (inner(grad(u), grad(v)) - LOAD * exp(m.shift + u) * v) * dx,
-        state_space=STATES,
-        parameters={"shift": IndependentPrior(0, 0.01)},
-        dirichlet=[boundary_values(STATES, 0.0, lambda x: np.isclose(x[0] * (1 - x[0]), 0))],
-        observation=Sensors([[0.5]]),
-        **others,
-    )
-
-
-def test_continuation_names_the_fold_and_the_experiment():
-    model = Experiments(bratu(continuation={LOAD: 0.0}), [{LOAD: 1.0}, {LOAD: 5.0}])
-    with pytest.raises(SolveError, match=r"Experiment 1 .* the value 3.51\d, 70% of the way"):
-        model.linearize([0.0])
-    assert LOAD.value == 1
-
-
-@pytest.mark.parametrize(
-    ("continuation", "message"),
-    [
-        (LOAD, "must give an easy value"),
-        ({WALL: 0.0}, "that the residual or a boundary value holds"),
-        ({"load": 0.0}, "no part 'load'"),
-        ({LOAD: [0, 1]}, "one finite number"),
-        ({"shift": np.nan}, "one finite number"),
-    ],
-)
-def test_a_bad_continuation_is_refused(continuation, message):
-    with pytest.raises(InputError, match=message):
-        bratu(continuation=continuation)
