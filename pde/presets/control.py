@@ -11,6 +11,7 @@ from mpi4py import MPI
 from pydantic import PositiveFloat
 from ufl import exp, grad, inner
 
+from dinokit.data import IndependentPrior
 from dinokit.pde import (
     Amplitudes,
     BiLaplacianPrior,
@@ -31,13 +32,18 @@ def control(
     gamma: PositiveFloat = 0.1,
     delta: PositiveFloat = 5.0,
     mean: float = -1.0,
+    spread: PositiveFloat = 0.4,
     comm: MPI.Intracomm = MPI.COMM_SELF,
 ) -> Problem:
-    """-div(exp(m) grad u) + u^3 = sum z_i f_i, with the rates z of 7 x 7 wells as controls."""
+    """-div(exp(m) grad u) + u^3 = sum z_i f_i, with the rates z of 7 x 7 wells as controls.
+
+    Samples have rates between -4 and 4, uniformly if `spread` is 1. The default keeps most below 2.
+    """
     square = mesh.create_unit_square(comm, cells, cells)
     space = fem.functionspace(square, ("P", 1))
     centres = itertools.product(np.linspace(0.1, 0.9, 7), repeat=2)
-    rates = Control(Amplitudes(space, [_well(*centre) for centre in centres]), bounds=(-4, 4))
+    wells = Amplitudes(space, [_well(*centre) for centre in centres], IndependentPrior(std=spread))
+    rates = Control(wells, bounds=(-4, 4))
 
     def residual(u: Any, m: Any, v: Any) -> ufl.Form:
         flow = exp(m.conductivity) * inner(grad(u), grad(v))
