@@ -27,7 +27,10 @@ Correct = Annotated[
 ]
 Prior = Annotated[
     Path | None,
-    Option(metavar="DATA", help="Take the Gaussian with the moments of these parameters as prior."),
+    Option(
+        metavar="DATA",
+        help="The result of `infer`, or parameters to fit a Gaussian to, as the prior.",
+    ),
 ]
 Known = Annotated[
     list[str] | None,
@@ -95,7 +98,10 @@ def _load(
 def _fit_prior(path: Path, about: Description) -> Any:
     from dinokit.data import DensePrior
     from dinokit.data.readers.parameters import open_parameter_rows
+    from dinokit.operators.inference.updating import read_updated_prior
 
+    if (posterior := read_updated_prior(path, about)) is not None:
+        return posterior
     with open_parameter_rows(path, about.parameters) as rows:
         return DensePrior.from_samples(rows[:])
 

@@ -26,6 +26,22 @@ def given_parts(prior: Prior, space: Space, known: Mapping[str, ArrayLike]) -> P
     return _Given(prior, whole)
 
 
+def latent_of(prior: Prior, m: np.ndarray) -> np.ndarray:
+    """Return the g whose transform is m, for a vector or rows."""
+    if prior.is_gaussian:
+        return m
+    return prior.latent.mean + _standard_scores(prior, m) * prior.latent.deviations
+
+
+def _standard_scores(prior: Prior, m: np.ndarray) -> np.ndarray:
+    """Return (g - mean) / deviation for the values m, by bisection of the transform."""
+    base, scores, step = prior.latent, np.zeros(m.shape), _FARTHEST
+    for _ in range(_BISECTIONS):
+        is_low = prior.transform(base.mean + scores * base.deviations) < m
+        scores = scores + np.where(is_low, 1, -1) * (step := step / 2)
+    return scores
+
+
 class _Given(Prior):
     """`values` is NaN at the entries that stay random."""
 
@@ -43,7 +59,9 @@ class _Given(Prior):
             picks = (np.arange(len(free)) == entries[:, None]) / base.deviations[entries, None]
             left, sizes, right = np.linalg.svd(base.apply_root_transposed(picks), False)
             directions = right[kept := sizes > 1e-8 * sizes[0]]
-            along = self._standard_scores()[entries] @ left[:, kept] / sizes[kept]
+            along = (
+                _standard_scores(self._prior, self._values)[entries] @ left[:, kept] / sizes[kept]
+            )
             mean = mean + base.apply_root(along @ directions)
         if self.is_gaussian:
             mean = np.where(free, mean, self._values)
@@ -61,15 +79,6 @@ class _Given(Prior):
 
     def smoothed(self) -> Prior:
         return self if self.is_smooth else _Given(self._prior.smoothed(), self._values)
-
-    def _standard_scores(self) -> np.ndarray:
-        """Return (g - mean) / deviation for the known values, by bisection of the transform."""
-        base = self._prior.latent
-        scores, step = np.zeros(len(self._free)), _FARTHEST
-        for _ in range(_BISECTIONS):
-            is_low = self._prior.transform(base.mean + scores * base.deviations) < self._values
-            scores = scores + np.where(is_low, 1, -1) * (step := step / 2)
-        return scores
 
 
 class _Narrowed(GaussianPrior):

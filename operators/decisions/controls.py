@@ -9,10 +9,18 @@ import scipy
 
 from dinokit.data import InputError, Prior, Space
 from dinokit.data.basis import logarithms, slopes
+from dinokit.data.model import describe
 from dinokit.operators.novelty import FAR
+from dinokit.operators.pairing import Models
 
 Bounds = Sequence[Any] | Mapping[str, Sequence[Any]]
 """(lower, upper) for all controls, or such a pair for each of some parts by name."""
+
+
+def range_of(models: Models) -> Prior:
+    """Return the prior that gives controls their range: the model's own, if it has one."""
+    own = None if models.truth is None else describe(models.truth).prior
+    return own or models.description.prior or models.require_prior()
 
 
 class Controls:

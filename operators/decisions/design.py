@@ -18,7 +18,7 @@ from dinokit.data.support.limits import require_memory
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.decisions.candidates import Sites, find_sites
 from dinokit.operators.decisions.conditioning import Posteriors, choose
-from dinokit.operators.decisions.controls import Controls
+from dinokit.operators.decisions.controls import Controls, range_of
 from dinokit.operators.decisions.networks import is_quick
 from dinokit.operators.decisions.responses import (
     OperatorResponse,
@@ -144,11 +144,11 @@ class _Draws:
         if not prior.is_smooth:
             raise InputError("Sensors are chosen by derivatives. Give the level set a `width`.")
         if names := [part.name for part in parameters if part.control and part.name not in known]:
-            self._controls = Controls(parameters, prior, names)
+            self._controls = Controls(parameters, range_of(models), names)
             known |= self._controls.space.split(self._controls.centre)
         if set(known) == set(parameters.names):
             raise InputError("Every part is known or a control, so sensors have nothing to tell.")
-        self._whole, held = prior, held_prior(prior, parameters, known)
+        self._whole, held = range_of(models), held_prior(prior, parameters, known)
         self._metric = _variance_metric(held, parameters)
         self.responses: list[Response] = []
         if models.operator is not None:

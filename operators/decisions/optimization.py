@@ -17,7 +17,7 @@ from dinokit.data.model import Model
 from dinokit.data.store.results import write_arrays
 from dinokit.data.support.limits import require_memory
 from dinokit.data.support.progress import Progress, no_progress
-from dinokit.operators.decisions.controls import Bounds, Controls
+from dinokit.operators.decisions.controls import Bounds, Controls, range_of
 from dinokit.operators.decisions.goals import cost_of, distance_to
 from dinokit.operators.decisions.judging import Verdict, judge, judge_on_truth
 from dinokit.operators.decisions.minimizing import Goal, Search, minimize_risk
@@ -163,7 +163,7 @@ def _controls(
             f"parts {', '.join(parameters.names)}. Declare a part as a `Control` in the problem, "
             "or name one with the setting `controls`."
         )
-    controls = Controls(parameters, models.require_prior(), names)
+    controls = Controls(parameters, range_of(models), names)
     if models.operator is not None:
         controls.keep_to_training()
     if bounds is not None:

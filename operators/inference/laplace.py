@@ -22,6 +22,13 @@ class Laplace:
         self._space, self._centre, self._prior = space, space.latent(mode.x), prior
         self.peak = prior.transform(self._centre)
         self.eigenvalues, self._directions = mode.spectrum
+        self._x = mode.x
+
+    def in_white_noise(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mode and the rows S^-1 v_i, in the whole white noise of the prior."""
+        rows = np.vstack([self._x, np.reshape(self._directions, (-1, len(self._x)))])
+        whole = self._space.replace(np.zeros((len(rows), self._prior.size)), rows)
+        return whole[0], whole[1:]
 
     @cached_property
     def eigenvectors(self) -> np.ndarray:

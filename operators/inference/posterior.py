@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dinokit.data import Description, InputError, Space
+from dinokit.data import Description, InputError, Prior, Space
 from dinokit.data.store.results import write_arrays
 from dinokit.data.support.files import write_atomically
 from dinokit.operators.inference.laplace import Laplace
 from dinokit.operators.inference.mcmc.diagnostics import Diagnostics
+from dinokit.operators.inference.updating import USED, updated_prior
 from dinokit.operators.operator import Operator
 
 _SAVED = (
@@ -77,18 +78,19 @@ class Posterior:
     def __repr__(self) -> str:
         return f"Posterior({self.summary})"
 
+    def as_prior(self) -> Prior:
+        """Return the posterior as the `prior` of `optimize`, `design` and the like.
+
+        Controls are free again. Unless the answer is one Laplace approximation, the result is a
+        Gaussian with the moments of `samples`, behind the transform of the model's prior.
+        """
+        arrays = {name: own for name, own in self._arrays().items() if name in USED}
+        return updated_prior(arrays, self.description)
+
     def save(self, path: str | os.PathLike[str], **attributes: str) -> None:
         """Write an HDF5 file with each array under its name here, and `summary` as an attribute."""
-        arrays = {name: getattr(self, name) for name in _SAVED}
-        arrays["output_coordinates"] = self.description.output_coordinates
-        arrays["observation_coordinates"] = self.observed and self.observed.coordinates
-        if self.laplace is not None:
-            arrays["eigenvalues"] = self.laplace.eigenvalues
-            arrays["eigenvectors"] = self.laplace.eigenvectors
-        if self.diagnostics is not None:
-            arrays |= {f"traces/{name}": rows for name, rows in self.diagnostics.traces.items()}
         summary = json.dumps(self.summary | {"warnings": self.warnings})
-        write_arrays(Path(path), arrays, summary=summary, **attributes)
+        write_arrays(Path(path), self._arrays(), summary=summary, **attributes)
 
     def save_for_arviz(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `arviz.from_netcdf`, with a variable for each part of m.
@@ -107,6 +109,19 @@ class Posterior:
                 _write_group(file, "sample_stats", ("chain", "draw"), self.diagnostics.traces)
             _write_group(file, "observed_data", (), {"observations": self.observations})
         write_atomically(Path(path), image.getbuffer())
+
+    def _arrays(self) -> dict[str, Any]:
+        arrays = {name: getattr(self, name) for name in _SAVED}
+        arrays["output_coordinates"] = self.description.output_coordinates
+        arrays["observation_coordinates"] = self.observed and self.observed.coordinates
+        if self.laplace is not None:
+            arrays["eigenvalues"] = self.laplace.eigenvalues
+            arrays["eigenvectors"] = self.laplace.eigenvectors
+        if self.diagnostics is not None:
+            arrays |= {f"traces/{name}": rows for name, rows in self.diagnostics.traces.items()}
+        if self.laplace is not None and self.diagnostics is None and len(self.modes) == 1:
+            arrays["white_map"], arrays["white_directions"] = self.laplace.in_white_noise()
+        return arrays
 
 
 def _write_group(file: Any, title: str, axes: tuple[str, ...], arrays: dict[str, Any]) -> None:
