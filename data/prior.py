@@ -73,6 +73,11 @@ class Prior(ABC):
         lower, upper = (self.transform(np.full(self.dimension, end)) for end in (-np.inf, np.inf))
         return lower, upper
 
+    @cached_property
+    def bounded(self) -> np.ndarray:
+        """A mask of the entries with bounds or levels. The others are Gaussian or log-normal."""
+        return np.isfinite(self.bounds()[1])
+
     def from_white(self, w: np.ndarray) -> np.ndarray:
         """Return the m of the white noise w."""
         return self.transform(self.latent.mean + self.latent.apply_root(w))

@@ -33,7 +33,7 @@ class TransformedPrior(Prior):
     def broadcast(self, dimension: int) -> Self:
         other = copy.copy(self)
         other.base = self.base.broadcast(dimension).latent
-        for cached in ("centre", "mean", "gaussian"):
+        for cached in ("centre", "mean", "gaussian", "bounded"):
             vars(other).pop(cached, None)
         return other
 

@@ -28,7 +28,12 @@ _ERRORS = (
 class Evaluation:
     """Relative errors in the full space. Each is None where the data has no Jacobians for it.
 
-    Where the outputs have several parts, each error is that of the worst part.
+    Where the outputs have several parts, each error is that of the worst part. `evaluate`
+    returns one.
+
+        >>> found = Evaluation(np.arange(2), {"output_error": np.array([0.1, 0.7])}, 0, "")
+        >>> round(found.output_error, 6)
+        0.5
     """
 
     indices: np.ndarray

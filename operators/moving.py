@@ -30,7 +30,7 @@ def moved_spaces(spaces: Spaces, wanted: Description) -> Spaces:
     about, inputs, outputs = spaces.description, spaces.input_basis, spaces.output_basis
     if wanted.parameters is not None and about.parameters.difference(wanted.parameters):
         space = _scaled_like(about.parameters, wanted.parameters)
-        is_gaussian = about.prior is not None and all(np.isinf(about.prior.bounds()[1]))
+        is_gaussian = about.prior is not None and not about.prior.bounded.any()
         there = transfer(space, about.parameters, project=is_gaussian)
         back, mask = transfer(about.parameters, space), inputs.logarithmic
         inputs = Basis(

@@ -42,6 +42,7 @@ def load_operator(
     """Load a model file, a checkpoint or a training folder's model, in float32 and eval mode.
 
     A file holds no code. For a network of your own, pass it, or the function that built it, again.
+    The result lies on `device`. `save_operator` has an example.
     """
     file = model_path(Path(path))
     with torch.inference_mode(False):

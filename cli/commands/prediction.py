@@ -1,7 +1,7 @@
 """`dinokit predict` and `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -26,6 +26,9 @@ def predict(
         Option(help="Write ParaView files to the folder.", show_default="if outputs are a field"),
     ] = None,
     array: Annotated[str | None, Option(help="The array or field of PARAMETERS to read.")] = None,
+    at: Annotated[
+        Path | None, Option(help="A table of points at which to give an operator's field output.")
+    ] = None,
     overwrite: _Overwrite = False,
     device: options.Device = None,
     network: options.Network = None,
@@ -43,6 +46,8 @@ def predict(
     settings = options.read_settings(None, set_)
     about = models.load_models(model, None, settings, (), device=device, network=network)
     function = about.operator or about.truth
+    if at is not None:
+        function = _at_points(about.operator, at)
     space = about.description.parameters
     with (
         open_parameter_rows(parameters, space, array=array) as rows,
@@ -96,6 +101,16 @@ def export(
     size, outputs = len(operator.input_mean), len(operator.output_mean)
     results = f"q (batch, {outputs})" + f" and J (batch, {outputs}, {size})" * jacobian
     say(f"Wrote {' and '.join(map(str, files))}: float32 m (batch, {size}) to {results}.")
+
+
+def _at_points(operator: Any, table: Path) -> Any:
+    from dinokit.data import InputError
+    from dinokit.data.readers.points import read_points
+
+    outputs = () if operator is None else operator.description.outputs
+    if not (nodes := [(part.nodal or part).points for part in outputs if part.is_field]):
+        raise InputError("--at needs a trained operator whose output is a field. Leave it out.")
+    return operator.on(outputs=read_points(table, nodes[0].shape[1])[0])
 
 
 def _require_new(out: Path, overwrite: bool, source: Path) -> None:

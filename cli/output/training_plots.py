@@ -19,7 +19,8 @@ def plot_training(folder: Path, data: Dataset, results: Mapping[str, TrainingRes
     """Draw a sample, the first result's spectra, and every result's curves and predictions."""
     first = next(iter(results.values()))
     write_figure(sample_figure(data), folder / "sample.png")
-    write_figure(spectrum_figure(first.operator), folder / "spectrum.png")
+    if not first.operator.input_basis.is_sparse:
+        write_figure(spectrum_figure(first.operator), folder / "spectrum.png")
     write_figure(learning_figure(results), folder / "learning.png")
     if first.test is not None:
         test = data.subset(np.isin(data.indices, first.test.indices))

@@ -29,7 +29,16 @@ def build_operator(
     *,
     network: NetworkFactory | nn.Module | None = None,
 ) -> Operator:
-    """Fit bases and scalings to `data`, which must hold training samples only."""
+    """Fit bases and scalings to `data`, which must hold training samples only.
+
+    The result is untrained. Its network is your `network`, or else the one that `settings` name.
+
+        >>> from dinokit.data import import_dataset
+        >>> m = torch.randn(20, 3).numpy()
+        >>> data = import_dataset({"parameters": m, "outputs": m[:, :2]}, "to-build")
+        >>> build_operator(data, network=nn.Linear).reduced.network
+        Linear(in_features=3, out_features=2, bias=True)
+    """
     s = (settings or TrainingSettings()).resolved(len(data), has_jacobians=data.has_jacobians)
     choice = choose_network(s, network)
     data = with_scales(data)
@@ -74,7 +83,17 @@ def reduce_samples(
     scratch: Path | None = None,
     progress: Progress = no_progress,
 ) -> Samples:
-    """Return the samples for `operator.reduced`, with the weights of the recipe's loss."""
+    """Return the samples for `operator.reduced`, with the weights of the recipe's loss.
+
+    Give the `settings` that built the operator. Large Jacobians go to a file in the folder
+    `scratch`, and `progress` is told the samples done.
+
+        >>> from dinokit.data import import_dataset
+        >>> m = torch.randn(20, 3).numpy()
+        >>> data = import_dataset({"parameters": m, "outputs": m[:, :2]}, "to-reduce")
+        >>> reduce_samples(build_operator(data), data).outputs.shape
+        torch.Size([20, 2])
+    """
     s = (settings or TrainingSettings()).resolved(len(data), has_jacobians=data.has_jacobians)
     jacobians = s.jacobian_loss != "none"
     samples = in_bases_of(operator, data, jacobians=jacobians, scratch=scratch, progress=progress)

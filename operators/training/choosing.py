@@ -33,7 +33,7 @@ def choose_architecture(data: Dataset, given: TrainingSettings) -> Choice:
     about, s = data.description, given.resolved(len(data), has_jacobians=data.has_jacobians)
     rank, prior = s.largest_rank or 1, about.prior
     is_open = given.architecture is None and all(getattr(given, key) is None for key in _FOR_BASES)
-    is_gaussian = prior is not None and np.isinf(prior.bounds()[1]).all()
+    is_gaussian = prior is not None and not prior.bounded.any()
     if (
         not is_open
         or s.input_rank

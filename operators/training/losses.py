@@ -8,7 +8,11 @@ from torch import Tensor
 
 
 class Samples(NamedTuple):
-    """Training pairs with their Jacobians, and the weight of each sample's squared errors."""
+    """Training pairs with their Jacobians, and the weight of each sample's squared errors.
+
+    >>> Samples(torch.eye(3), torch.ones(3, 1)).take(torch.tensor([2])).inputs
+    tensor([[0., 0., 1.]])
+    """
 
     inputs: Tensor
     """(samples, inputs)."""
@@ -38,7 +42,13 @@ class Samples(NamedTuple):
 def random_directions(
     samples: int, count: int, outputs: int, *, generator: torch.Generator | None = None
 ) -> Tensor:
-    """Return random signs V (samples, count, outputs), scaled so that E[V^T V] is the identity."""
+    """Return random signs V (samples, count, outputs), scaled so that E[V^T V] is the identity.
+
+    They come from `generator`, and lie on its device.
+
+        >>> random_directions(1, 4, 2).abs().unique()
+        tensor([0.5000])
+    """
     device = None if generator is None else generator.device
     bits = torch.randint(2, (samples, count, outputs), generator=generator, device=device)
     return (2 * bits - 1) / count**0.5
@@ -51,7 +61,14 @@ def derivative_informed_loss(
 
     `model` is an `Operator` or its `reduced` part, bare, compiled or inside DDP. Without
     `directions`, V is the identity. `random_directions` give an unbiased estimate of that. Where
-    the batch has `directions` of its own, V combines those.
+    the batch has `directions` of its own, V combines those. A full-resolution `reduced` also
+    smooths the rows, if it is bare or compiled.
+
+        >>> def double(m, directions):
+        ...     return 2 * m, 2 * directions
+        >>> batch = Samples(torch.ones(1, 1), torch.ones(1, 1), jacobians=torch.zeros(1, 1, 1))
+        >>> derivative_informed_loss(double, batch)
+        tensor(5.)
     """
     if batch.jacobians is None:
         return _mean_square(model(batch.inputs) - batch.outputs, batch.output_weights)

@@ -46,7 +46,7 @@ from dinokit.operators.training.split import Split, split_dataset, with_signatur
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """What `train` returns."""
+    """What `train` returns. Its example shows one."""
 
     operator: Operator
     history: list[Row]
@@ -89,7 +89,13 @@ def train(
     process group, this is collective.
 
     `start` is an operator, or its file or folder, whose weights are trained on in a copy. Its test
-    samples stay out of training, and its training samples out of the test.
+    samples stay out of training, and its training samples out of the test. `progress` is called with
+    a stage's name, the work done and the whole work.
+
+        >>> m = np.random.default_rng(0).standard_normal((40, 3))
+        >>> result = train({"parameters": m, "outputs": 5 + m[:, :2]}, epochs=2)
+        >>> len(result.history), result.test.indices
+        (2, array([ 9, 19, 29, 39]))
     """
     if start is not None and not isinstance(start, Operator):
         own = settings.get("architecture") and choose_network(TrainingSettings(**settings), network)

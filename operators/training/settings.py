@@ -17,7 +17,13 @@ RUNTIME_SETTINGS = {"device", "tensorboard", "checkpoint_seconds", "cuda_graphs"
 
 
 class TrainingSettings(Settings):
-    """Everything that steers a run. A value left at None is chosen by the recipe or the data."""
+    """Everything that steers a run. A value left at None is chosen by the recipe or the data.
+
+    Each field is also a keyword of `train`, and the manual's page on training explains them all.
+
+        >>> TrainingSettings(recipe="paper").resolved(4500, has_jacobians=True).epochs
+        100
+    """
 
     recipe: Recipe = "default"
     seed: int = Field(default=0, ge=0, lt=2**63)

@@ -19,7 +19,15 @@ class Split(NamedTuple):
 
 
 def split_dataset(data: Dataset, settings: TrainingSettings | None = None) -> Split:
-    """Split by sample index, so that failures and later growth move no sample to the other side."""
+    """Split by sample index, so that failures and later growth move no sample to the other side.
+
+    Of the `settings`, `test_samples` and `train_samples` count.
+
+        >>> from dinokit.data import import_dataset
+        >>> data = import_dataset({"parameters": np.eye(12), "outputs": np.eye(12)}, "twelve")
+        >>> split_dataset(data).test.indices
+        array([9])
+    """
     s = settings or TrainingSettings()
     is_test = data.indices % 10 == 9 if s.test_samples is None else data.indices < s.test_samples
     if s.test_samples and not is_test.any():

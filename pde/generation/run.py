@@ -64,7 +64,14 @@ def generate(
     `{"cells": 20}`. It is solved at the same parameters and at `coarse_samples` more.
 
     Collective over `comm`, by default MPI's world. Every rank passes a model of its own. Jobs that
-    know nothing of each other may fill one folder at once.
+    know nothing of each other may fill one folder at once. Sample i follows from `seed` and i
+    alone, and `progress` is called with a stage's name, the samples done and all samples.
+
+        >>> from dinokit.pde import load_problem
+        >>> problem = load_problem("line", cells=4)
+        >>> data = generate(problem, "few", samples=2, coarse={"cells": 2}, coarse_samples=3)
+        >>> data.jacobians.shape, len(data.coarse)
+        ((2, 50, 25), 5)
     """
     extent = Extent(samples=samples, start=start, seed=seed, coarse_samples=coarse_samples)
     if (coarse is None) != (coarse_samples is None):

@@ -32,17 +32,12 @@ def _chosen(about: Description) -> dict[str, object]:
     columns, has_fields, prior = about.parameters.size, about.outputs.has_fields, about.prior
     rows = min(about.outputs.size, _FIELD_RANK) if has_fields else about.outputs.size
     # Under a Gaussian or log-normal prior, all samples lie in the span of its root.
-    is_gaussian = prior is not None and bool(np.isinf(prior.bounds()[1]).all())
+    is_gaussian = prior is not None and not prior.bounded.any()
     if is_gaussian and (rank := about.spread.size) <= _LOW_RANK and rows * columns > _SMALL:
         chosen = {"jacobians": "basis", "input_basis": "kle", "input_rank": rank}
         return chosen | {"output_rank": _FIELD_RANK_BY_TANGENTS if has_fields else None}
-    needs_all_nodes = has_fields and prior is not None and not is_gaussian
-    if rows * columns > _LARGE or (needs_all_nodes and _is_bent_field(about)):
+    # No small basis holds a large field with bounds or levels, so its network needs all nodes.
+    is_bent = prior is not None and prior.bounded.sum() > 2 * _LOW_RANK
+    if rows * columns > _LARGE or (has_fields and is_bent):
         return {"random_rows": int(np.clip(_LARGE // columns, _FEWEST_ROWS, _ROWS))}
     return {}
-
-
-def _is_bent_field(about: Description) -> bool:
-    """Whether many entries are bounded or in levels, so that no small basis holds the samples."""
-    assert about.prior is not None
-    return int(np.isfinite(about.prior.bounds()[1]).sum()) > 2 * _LOW_RANK

@@ -123,3 +123,13 @@ def test_a_dataset_as_images(data):
     assert data.subset([3]).on_grid((5, 3))[1] == pytest.approx(q[:, :, ::2, ::4])
     with pytest.raises(InputError, match="2 numbers"):
         data.on_grid((5,))
+
+
+def test_the_command_predicts_at_points(command, result, data, tmp_path):
+    save_operator(result.operator, model := tmp_path / "model.safetensors")
+    np.save(tmp_path / "m.npy", m := data.parameters[:2])
+    (tmp_path / "at.csv").write_text("x,y\n0.125,0\n1,1\n")
+    words = "--at", tmp_path / "at.csv", "--out", tmp_path / "q.npy"
+    command("predict", model, tmp_path / "m.npy", *words).succeeded()
+    expected = result.operator(m).detach().numpy()[:, [9, 80, 81]]
+    assert np.load(tmp_path / "q.npy") == pytest.approx(expected, rel=1e-5)

@@ -91,3 +91,22 @@ def test_an_unfinished_newton_iteration_raises():
 def test_a_bad_parameter_is_refused(small_wells, m, message):
     with pytest.raises(InputError, match=message):
         small_wells.linearize(m)
+
+
+def test_helmholtz_has_its_known_norm():
+    problem = load_problem("helmholtz")
+    assert problem.prior.size == 100
+    assert np.linalg.norm(problem.linearize(problem.prior.mean).value) == pytest.approx(1.011034)
+
+
+def test_darcy_has_two_values_and_the_series_solution():
+    problem = load_problem("darcy", cells=24)
+    m = problem.prior.sample(np.random.default_rng(0))
+    assert np.exp(np.unique(m)) == pytest.approx([3, 12])
+    assert problem.linearize(0 * m).value.max() == pytest.approx(0.073671, rel=3e-3)
+    gaussian = problem.prior.latent
+    root = gaussian.apply_root(identity := np.eye(len(m)))
+    assert gaussian.apply_root_transposed(identity) == pytest.approx(root.T)
+    assert gaussian.variance() == pytest.approx(np.square(root).sum(axis=0))
+    wave = np.cos(np.pi * (24 * problem.parameter_coordinates[:, 1] + 0.5) / 25)
+    assert root[1] == pytest.approx(wave / np.linalg.norm(wave) / (np.pi**2 + 9))
