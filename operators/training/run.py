@@ -89,8 +89,8 @@ def train(
     process group, this is collective.
 
     `start` is an operator, or its file or folder, whose weights are trained on in a copy. Its test
-    samples stay out of training, and its training samples out of the test. `progress` is called with
-    a stage's name, the work done and the whole work.
+    samples stay out of training, and its training samples out of the test. `progress` is called
+    with a stage's name, the work done and the whole work.
 
         >>> m = np.random.default_rng(0).standard_normal((40, 3))
         >>> result = train({"parameters": m, "outputs": 5 + m[:, :2]}, epochs=2)
