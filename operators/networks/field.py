@@ -32,11 +32,11 @@ class FieldNetwork(Network):
     """
 
     is_spatial = is_full_resolution = True
-    soap = MappingProxyType({"lr": 1.5e-2, "weight_decay": 0.05, "betas": [0.9, 0.98]})
+    soap = MappingProxyType({"lr": 7e-3, "weight_decay": 0.05, "betas": [0.9, 0.98]})
 
     @classmethod
     def defaults_for(cls, samples: int, recipe: str) -> Mapping[str, Any]:
-        passes = (2_000 if recipe == "fast" else 12_000) * (samples / 125) ** 0.7
+        passes = (2_000 if recipe == "fast" else 8_000) * (samples / 125) ** 0.85
         return {
             **cls.defaults,
             "epochs": max(1, round(passes / samples)),
