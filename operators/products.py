@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 _FEWEST_ROWS = 256
 _ROWS_AT_ONCE = 1600  # For each thread: about what its cache holds of a layer's rows.
 _COLUMNS_AT_ONCE = 512
+_PRIVATE_OPERATIONS = "_reorder_linear_weight", "_linear_pointwise"  # A release may drop them.
 
 
 def gains_from_pieces(z: Tensor, rows: int) -> bool:
@@ -21,6 +22,7 @@ def gains_from_pieces(z: Tensor, rows: int) -> bool:
         and _is_plain(z)
         and len(z) * rows >= _FEWEST_ROWS
         and torch.backends.mkldnn.is_available()
+        and all(hasattr(torch.ops.mkldnn, name) for name in _PRIVATE_OPERATIONS)
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
         and forward_ad.unpack_dual(z).tangent is None

@@ -23,6 +23,7 @@ PACKAGE_OF = {
     "PIL": "pillow",
     "arviz_stats": "arviz-stats",
     "llvmlite": "numba",
+    "neuralop": "neuraloperator",
     "pydantic_core": "pydantic",
     "pytorch_optimizer": "pytorch-optimizer",
     "sklearn": "scikit-learn",

@@ -35,7 +35,12 @@ def generate(
 ) -> None:
     """Solve samples and their Jacobians, alone or under mpiexec. Run it again to resume."""
     default_to_one_thread()
-    flags = {"samples": samples, "start": start, "seed": seed, "coarse_samples": coarse_samples}
+    flags: dict[str, Any] = {
+        "samples": samples,
+        "start": start,
+        "seed": seed,
+        "coarse_samples": coarse_samples,
+    }
     cheap = options.read_settings(None, coarse, flag="--coarse") or None
     make_dataset(problem, out, options.read_settings(config, set_, coarse=cheap, **flags))
 

@@ -13,7 +13,7 @@ from ufl import exp, grad, inner
 from dinokit.data import CosinePrior, ExpansionPrior, LevelSetPrior
 from dinokit.pde import FullState, Problem, boundary_values
 
-Cells = Annotated[int, Field(ge=2, le=4096)]
+Cells = Annotated[int, Field(ge=4, le=4096)]
 _MODES = 100
 
 
@@ -26,15 +26,18 @@ def helmholtz(
     """
     square = mesh.create_unit_square(comm, cells, cells, mesh.CellType.quadrilateral)
     space = fem.functionspace(square, ("Q", 1))
-    driven = mesh.locate_entities_boundary(
-        square, 1, lambda x: np.isclose(x[1], 1.0) & (np.abs(x[0] - 0.5) < 0.15 + 1e-9)
-    )
-    ds = ufl.Measure("ds", square, subdomain_data=mesh.meshtags(square, 1, np.sort(driven), 1))
+    top = mesh.locate_entities_boundary(square, 1, lambda x: np.isclose(x[1], 1.0))
+    ds = ufl.Measure("ds", square, subdomain_data=mesh.meshtags(square, 1, np.sort(top), 1))
+    # The flux is 1 where |x - 0.5| <= 0.15, and in a cell at either end its share of that.
+    flux = fem.Function(fem.functionspace(square, ("DG", 0)))
+    flux.interpolate(lambda x: ((0.15 - np.abs(x[0] - 0.5)) * cells + 0.5).clip(0, 1))
     omega = fem.Constant(square, frequency)
 
     def residual(u: Any, m: Any, v: Any) -> ufl.Form:
         wavenumber = omega / (20 + ufl.tanh(m))
-        return (inner(grad(u), grad(v)) - wavenumber**2 * u * v) * ufl.dx(degree=5) - v * ds(1)
+        return (inner(grad(u), grad(v)) - wavenumber**2 * u * v) * ufl.dx(degree=5) - flux * v * ds(
+            1
+        )
 
     pairs = sorted(itertools.product(range(12), repeat=2), key=lambda ij: ij[0] ** 2 + ij[1] ** 2)
     numbers = np.array(pairs[1 : 1 + _MODES])

@@ -107,10 +107,10 @@ def test_coarse_jacobians_are_those_of_the_stored_outputs(tmp_path, storage):
 
 def test_coarse_samples_by_the_command(command, tmp_path):
     words = "generate", "darcy", "--samples", 3, "--set", "cells=6", "--set", "random_rows=1"
-    assert "both" in command(*words, "--coarse", "cells=3", "--out", tmp_path).err
+    assert "both" in command(*words, "--coarse", "cells=4", "--out", tmp_path).err
     words += "--coarse-samples", 4, "--out", tmp_path
     assert "change nothing" in command(*words, "--coarse", "cells=6").err
-    assert "7 coarse samples" in command(*words, "--coarse", "cells=3").out
+    assert "7 coarse samples" in command(*words, "--coarse", "cells=4").out
     assert '"coarse_samples": 7' in command("info", tmp_path, "--json", "--verify").out
     assert open_dataset(tmp_path).coarse.jacobian_rows.shape == (7, 1, 49)
 

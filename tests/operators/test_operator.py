@@ -92,6 +92,14 @@ def test_dan_steps_a_compiled_operator_as_it_does_an_eager_one(toy_data):
     torch.testing.assert_close(*weights)
 
 
+def test_many_jacobians_need_no_private_operation_of_torch(trained, toy_data, monkeypatch):
+    operator, m = trained[0].operator, toy_data.parameters[:60]
+    with torch.no_grad():
+        quick = operator.jacobian(m)
+        monkeypatch.setattr(torch.ops, "mkldnn", object())
+        torch.testing.assert_close(operator.jacobian(m), quick)
+
+
 def test_one_parameter_and_any_batch_shape(trained, toy_data):
     operator, m = trained[0].operator, toy_data.parameters[:6]
     assert operator(m[0]).shape == (6,)
