@@ -84,7 +84,8 @@ def functional(given: Any, variables: Variables, name: str, subject: str) -> Dis
 def _require_region(form: ufl.Form, subject: str) -> None:
     for each in form.integrals():
         tag, kind = each.subdomain_id(), each.integral_type()
-        if isinstance(tag, int) and not len(integration_entities(ufl.Form([each]), kind, tag)):
+        is_tagged = isinstance(tag, int) and kind in ("cell", "exterior_facet", "interior_facet")
+        if is_tagged and not len(integration_entities(ufl.Form([each]), kind, tag)):
             raise InputError(f"{subject} integrates over nothing. Check its tag {tag}.")
 
 

@@ -18,7 +18,9 @@ from dinokit.pde import (
     boundary_values,
     integral,
     periodic,
+    zero_mean,
 )
+from dinokit.pde.fem.assembly import assemble_matrix, assemble_vector
 from dinokit.pde.fem.complex_forms import Splitter
 from reference import relative
 
@@ -126,6 +128,36 @@ def test_a_driven_bloch_wave_in_time(check_derivatives):
     wave = np.exp(2j * problem.outputs["q"].points[:, 0])
     assert relative(at_zero(problem).view(complex), 2 * wave) < 1e-6
     check_derivatives(problem)
+
+
+def test_a_discontinuous_vector_with_a_zero_mean_equals_a_dense_complex_system():
+    line = mesh.create_unit_interval(MPI.COMM_SELF, 5)
+    states, x = fem.functionspace(line, ("DG", 1, (2,))), ufl.SpatialCoordinate(line)[0]
+    c = np.array([[2 + 1j, 0.5j], [0.3, 1 - 1j]])
+    matrix = fem.Constant(line, c)
+
+    def residual(u, m, v):
+        flux = exp(m) * inner(matrix * u.dx(0), v.dx(0)) * dx
+        return flux + 9j * inner(ufl.jump(u), ufl.jump(v)) * ufl.dS - x * v[0] * dx
+
+    problem = Problem(
+        residual,
+        state_space=states,
+        parameter_space=fem.functionspace(line, ("P", 1)),
+        dirichlet=[zero_mean(states)],
+        observation=FullState(),
+    )
+    scalars = fem.functionspace(line, ("DG", 1))
+    u, v = ufl.TrialFunction(scalars), ufl.TestFunction(scalars)
+    forms = u.dx(0) * v.dx(0) * dx, ufl.jump(u) * ufl.jump(v) * ufl.dS
+    stiffness, jumps = (assemble_matrix(form).toarray() for form in forms)
+    a = np.kron(stiffness, c) + np.kron(jumps, 9j * np.eye(2))
+    w, load = (
+        np.kron(assemble_vector(v * dx), np.eye(2)),
+        np.kron(assemble_vector(x * v * dx), [1, 0]),
+    )
+    wanted = np.linalg.solve(np.block([[a, w.T], [w, np.zeros((2, 2))]]), [*load, 0, 0])[:-2]
+    assert relative(problem.linearize(np.zeros(6)).value.view(complex), wanted) < 1e-11
 
 
 def test_functions_agree_with_numpy():
