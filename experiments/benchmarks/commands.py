@@ -20,7 +20,8 @@ start = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
 if status:
     sys.exit(1)
-print(f"\\n{time.perf_counter() - start} {usage.ru_maxrss}", end="")
+cpu = usage.ru_utime + usage.ru_stime
+print(f"\\n{time.perf_counter() - start} {usage.ru_maxrss} {cpu}", end="")
 """
 
 
@@ -31,6 +32,8 @@ class Finished(NamedTuple):
     megabytes: float
     """The peak resident memory of its largest process."""
     output: str
+    cpu_seconds: float
+    """Of all its processes together."""
 
 
 def run_command(*words: object) -> Finished:
@@ -42,8 +45,8 @@ def run_command(*words: object) -> Finished:
     if done.returncode:
         raise DinokitError(f"{' '.join(command)} failed: {done.stderr[-2000:]}")
     output, _, measured = done.stdout.rpartition("\n")
-    seconds, kilobytes = map(float, measured.split())
-    return Finished(seconds, kilobytes / 1000, output)
+    seconds, kilobytes, cpu_seconds = map(float, measured.split())
+    return Finished(seconds, kilobytes / 1000, output, cpu_seconds)
 
 
 def run_dinokit(*words: object, ranks: int = 1) -> Finished:

@@ -1,71 +1,105 @@
-"""Milliseconds for one sample with its whole Jacobian, beside plain FEniCSx and hIPPYlib.
-
-On `tumor`, hIPPYlib takes a single gradient in place of the Jacobian.
-"""
+"""Processor time for one sample of `dinokit generate`, beside plain FEniCSx and hIPPYlib."""
 
 import itertools
 import json
-import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dinokit.experiments.benchmarks.commands import hippylib_python, run_command, run_dinokit
+from dinokit.data import open_dataset
+from dinokit.data.store.header import read_header
+from dinokit.experiments.benchmarks import problems
+from dinokit.experiments.benchmarks.commands import (
+    hippylib_python,
+    run_command,
+    run_dinokit,
+    working_folder,
+)
 from dinokit.experiments.benchmarks.plain_fenicsx import PlainFenicsx
-from dinokit.experiments.benchmarks.plain_steps import PlainSteps
 from dinokit.experiments.benchmarks.timing import Row, median_seconds
-from dinokit.pde import load_problem
+from dinokit.pde import GenerationSettings, load_problem
+from dinokit.pde.generation.sampling import Sampler
 
-_PRESETS = {"line": (40, 3000), "wells": (64, 1000)}
-_OTHERS = [("convection", 48), ("hyperelasticity", 24), *(("wells", n) for n in (16, 32, 128, 256))]
+
+class Case(NamedTuple):
+    """A problem, the size of its dataset, and the peer's `solvers`, of which the best counts."""
+
+    problem: str
+    cells: int
+    samples: int
+    solvers: tuple[str, ...] = ("MUMPS Cholesky",)
+    rounds: int = 10
+
+
+CASES = (
+    Case("line", 40, 3000),
+    Case("wells", 64, 1000),
+    Case("convection", 48, 1000, ("MUMPS LU",)),
+    Case("hyperelasticity", 24, 1000),
+    Case("zones", 32, 5000),
+    Case("tomography", 32, 1000),
+    Case("helmholtz", 100, 1000),
+    Case("darcy", 84, 1000),
+    Case("control", 64, 1000),
+    Case(f"{problems.__file__}:stokes", 40, 1000),
+    Case(f"{problems.__file__}:cube", 46, 12, ("MUMPS Cholesky", "CG, hypre", "CG, GAMG"), 1),
+)
 
 
 def run(*, quick: bool = False) -> list[Row]:
-    """Time the whole command on three presets, then the library on other problems and meshes."""
-    if quick:
-        rows = [_library_row(name, 8, rounds=2) for name in ("convection", "tumor")]
-        return [_command_row("line", 8, 10, rounds=2), *rows]
-    rows = [_command_row(name, *size, rounds=20) for name, size in _PRESETS.items()]
-    rows += [_command_row("tumor", 32, 100, rounds=3)]
-    return rows + [_library_row(name, n, rounds=3 if n > 64 else 15) for name, n in _OTHERS]
+    """Time the whole command on each steady preset, on a Stokes problem and in 3D."""
+    cases = [Case("line", 8, 4, rounds=2)] if quick else CASES
+    return [measure(case, with_hippylib=not quick) for case in cases]
 
 
-def _library_row(name: str, cells: int, *, rounds: int) -> Row:
-    problem = load_problem(name, cells=cells)
-    plain = (
-        PlainSteps(problem)
-        if name == "tumor"
-        else PlainFenicsx(problem, symmetric=name != "convection")
-    )
-    fields = [problem.prior.sample(np.random.default_rng(seed)) for seed in range(rounds + 1)]
-    for_us, for_peer = itertools.cycle(fields), itertools.cycle(fields)
-    contenders = {
-        "dinokit": lambda: problem.linearize(next(for_us)).jacobian(),
-        "plain": lambda: plain(next(for_peer)),
+def measure(case: Case, *, with_hippylib: bool = True) -> Row:
+    """Our time has start-up, pilot runs, the prior's samples and writing. The peers' has none.
+
+    The peers compute the arrays that the dataset stores.
+    """
+    model = load_problem(case.problem, cells=case.cells)
+    model.linearize(model.prior.sample(np.random.default_rng(0)))  # Fills the compilers' caches.
+    words = "generate", case.problem, "--set", f"cells={case.cells}", "--samples"
+    with working_folder(None) as root:
+        run_dinokit(*words, 2, "--set", "pilot_samples=2", "--out", root / "warm")
+        before = _hippylib_seconds(case) if with_hippylib else None
+        ours = run_dinokit(*words, case.samples, "--out", root / "data").cpu_seconds / case.samples
+        plain, solver, gap = min(_plain(model, one, root / "data", case) for one in case.solvers)
+    row: Row = {
+        "problem": case.problem.rpartition(":")[2],
+        "cells": case.cells,
+        "samples": case.samples,
+        "whole command ms": 1e3 * ours,
+        "plain FEniCSx ms": 1e3 * plain,
+        "its solver": solver,
+        "ratio to FEniCSx": plain / ours,
+        "Jacobians differ by": gap,
     }
-    seconds = median_seconds(contenders, rounds=rounds)
-    ours, theirs = problem.linearize(fields[0]).jacobian(), plain(fields[0])[1]
-    return {
-        "problem": name,
-        "cells": cells,
-        "linearize + jacobian ms": 1e3 * seconds["dinokit"],
-        "plain FEniCSx ms": 1e3 * seconds["plain"],
-        "ratio": seconds["plain"] / seconds["dinokit"],
-        "Jacobians differ by": float(np.linalg.norm(ours - theirs) / np.linalg.norm(ours)),
-    }
+    if before is None:
+        return row
+    theirs = (before + (_hippylib_seconds(case) or before)) / 2
+    return row | {"hIPPYlib ms": 1e3 * theirs, "ratio to hIPPYlib": theirs / ours}
 
 
-def _command_row(name: str, cells: int, samples: int, *, rounds: int) -> Row:
-    """Our time has start-up, the prior's samples and writing in it. The peers' has none."""
-    library = _library_row(name, cells, rounds=rounds)  # It also fills the compilers' caches.
-    with tempfile.TemporaryDirectory() as folder:
-        words = "generate", name, "--samples", samples, "--set", f"cells={cells}", "--out", folder
-        ours = 1e3 * run_dinokit(*words).seconds / samples
-    plain = float(library["plain FEniCSx ms"])
-    row: Row = {"problem": name, "cells": cells, "samples": samples, "whole command ms": ours}
-    row |= {"plain FEniCSx ms": plain, "ratio to FEniCSx": plain / ours}
-    if (python := hippylib_python()) is None:
-        return row | {"hIPPYlib ms": "needs make env-hippylib"}
+def _plain(model: Any, solver: str, folder: Path, case: Case) -> tuple[float, str, float]:
+    """Return the peer's seconds, its solver, and its distance from the first stored Jacobian."""
+    data, header = open_dataset(folder), read_header(folder)
+    rows, peer = data.parameters[: case.rounds + 1], PlainFenicsx(model, solver)
+    sampler = Sampler(peer, header, GenerationSettings(), 0, rows, measures_norms=False)
+    stored = data.jacobians[0]
+    gap = np.linalg.norm(sampler(0)["jacobians"] - stored) / np.linalg.norm(stored)
+    calls = {solver: partial(next, map(sampler, itertools.count(1)))}
+    seconds = median_seconds(calls, rounds=case.rounds, warmup=0, clock=time.process_time)
+    return seconds[solver], solver, float(gap)
+
+
+def _hippylib_seconds(case: Case) -> float | None:
+    """Return None without `make env-hippylib`, or for a problem that it does not have."""
+    if case.problem not in ("line", "wells") or (python := hippylib_python()) is None:
+        return None
     module = "dinokit.experiments.benchmarks.hippylib_presets"
-    printed = run_command(*python, "-m", module, name, cells, rounds).output
-    hippylib = 1e3 * json.loads(printed.splitlines()[-1])
-    return row | {"hIPPYlib ms": hippylib, "ratio to hIPPYlib": hippylib / ours}
+    printed = run_command(*python, "-m", module, case.problem, case.cells, case.rounds).output
+    return float(json.loads(printed.splitlines()[-1]))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import time
 from typing import Any
 
 import dolfin
@@ -108,7 +109,8 @@ def _time_samples() -> None:
         else:
             model.linearize(model.prior.sample(rng)).jacobian()
 
-    print(json.dumps(median_seconds({"all": sample}, rounds=given.samples)["all"]))  # noqa: T201
+    seconds = median_seconds({"all": sample}, rounds=given.samples, clock=time.process_time)
+    print(json.dumps(seconds["all"]))  # noqa: T201
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def _measure(folder: Path, size: _Size, quick: bool) -> dict[str, dict[str, floa
     seconds, megabytes = {}, {}
 
     def command(job: str, *words: object) -> None:
-        seconds[job], megabytes[job], _ = run_dinokit(job.split()[0], *words)
+        seconds[job], megabytes[job], *_ = run_dinokit(job.split()[0], *words)
 
     data, model, sensors, seen = (folder / name for name in ("data", "model", "x.csv", "q.csv"))
     np.savetxt(
