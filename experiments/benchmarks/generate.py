@@ -89,7 +89,7 @@ def _plain(model: Any, solver: str, folder: Path, case: Case) -> tuple[float, st
     data, header = open_dataset(folder), read_header(folder)
     rows, peer = data.parameters[: case.rounds + 1], PlainFenicsx(model, solver)
     sampler = Sampler(peer, header, GenerationSettings(), 0, rows, measures_norms=False)
-    stored = data.jacobians[0]
+    stored = data.stored_jacobians[0]
     gap = np.linalg.norm(sampler(0)["jacobians"] - stored) / np.linalg.norm(stored)
     calls = {solver: partial(next, map(sampler, itertools.count(1)))}
     seconds = median_seconds(calls, rounds=case.rounds, warmup=0, clock=time.process_time)

@@ -57,8 +57,7 @@ class ProblemLinearization:
         if len(self._given.m) < len(self.value):
             whole = np.ascontiguousarray(factor.solve_and_apply(observe, self._coupling))
         else:
-            loads = sparse.csr_array(observe.T)
-            whole = factor.solve_and_apply(self._coupling_transposed, loads, transpose=True).T
+            whole = factor.solve_and_apply(self._coupling_transposed, observe.T, transpose=True).T
         return whole if direct is None else whole + direct
 
     def _rows(self, adjoints: np.ndarray, some: slice) -> np.ndarray:
@@ -77,7 +76,7 @@ class ProblemLinearization:
         if self._boundary_by_m is not None:
             fixed = by_state @ self._boundary_by_m
             direct = fixed if direct is None else direct + fixed
-        return -(by_state @ self._equations.prolongation), direct
+        return self._equations.unknowns.observed(by_state), direct
 
     @cached_property
     def _tangent(self) -> Tangent:

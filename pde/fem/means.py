@@ -54,7 +54,10 @@ class _FactorWithMeans(Factor):
 
     def _solve_and_apply(self, left: Any, b: Block, transpose: bool) -> np.ndarray:
         first = slice(-self.count)
-        product = self.inner.solve_and_apply(left[:, first], b[first], transpose=transpose)
+        left, height = left.tocsc(), left.shape[0]
+        arrays = left.data, left.indices, left.indptr[first]  # A view, where a slice would copy.
+        inner = sparse.csc_array(arrays, (height, left.shape[1] - self.count))
+        product = self.inner.solve_and_apply(inner, b[first], transpose=transpose)
         last = self._last((b.T @ self._responses(not transpose)).T, transpose)
         return product + (left @ self._responses(transpose)) @ last
 

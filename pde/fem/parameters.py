@@ -1,6 +1,6 @@
 """A problem's parameter: one flat vector outside, and named functions inside its forms."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -15,7 +15,9 @@ from dinokit.pde.fem.assembly import MatrixAssembler
 from dinokit.pde.fem.parameter_parts import ParameterPart, Placed, as_part, values_at_nodes
 from dinokit.pde.fem.pieces import is_used_by_component
 from dinokit.pde.fem.submeshes import entity_maps
-from dinokit.pde.linear.interface import Submatrix
+from dinokit.pde.linear.interface import Product, Submatrix
+
+_SHORT_ROW = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +138,7 @@ class ParameterDerivative:
 
     def __init__(self, form: ufl.Form, parameters: Parameters, rows: np.ndarray) -> None:
         self._rows, self._slots = rows, list(parameters.slots.values())
-        self._cuts: dict[tuple[Slot, bool], Submatrix] = {}
+        self._cuts: dict[tuple[Slot, bool], Callable[[np.ndarray], Any]] = {}
         self._assemblers = {}
         for slot in self._slots:
             derivative = ufl.algorithms.expand_derivatives(ufl.derivative(form, slot.function))
@@ -153,7 +155,7 @@ class ParameterDerivative:
         blocks = [self._block(slot, transpose) for slot in self._slots]
         if len(blocks) == 1:
             return blocks[0]
-        return (sparse.vstack if transpose else sparse.hstack)(blocks, format="csr")
+        return sparse.vstack(blocks, "csc") if transpose else sparse.hstack(blocks, "csr")
 
     def weighted(self, weights: np.ndarray) -> np.ndarray:
         """Return `weights.T` times the whole matrix, for a column of weights for all its rows."""
@@ -172,13 +174,18 @@ class ParameterDerivative:
             shape = len(self._rows), slot.placed.size
             return sparse.csr_array(shape[::-1] if transpose else shape)
         if (slot, transpose) not in self._cuts:
-            columns = np.arange(assembler.matrix.shape[1])
-            cut = Submatrix(assembler.matrix, self._rows, columns, transpose=transpose)
-            self._cuts[slot, transpose] = cut
-        block, expansion = self._cuts[slot, transpose](assembler.assemble()), slot.placed.expansion
+            self._cuts[slot, transpose] = self._cut(
+                assembler.matrix, slot.placed.expansion, transpose
+            )
+        return self._cuts[slot, transpose](assembler.assemble())
+
+    def _cut(self, pattern: Any, expansion: Any, transpose: bool) -> Callable[[np.ndarray], Any]:
+        if expansion is not None and expansion.nnz <= _SHORT_ROW * expansion.shape[0]:
+            return Product(pattern, self._rows, sparse.csr_array(expansion), transpose=transpose)
+        cut = Submatrix(pattern, self._rows, np.arange(pattern.shape[1]), transpose=transpose)
         if expansion is None:
-            return block
-        return expansion.T.tocsr() @ block if transpose else block @ expansion
+            return cut
+        return lambda values: expansion.T @ cut(values) if transpose else cut(values) @ expansion
 
 
 class _ByName:

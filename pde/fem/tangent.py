@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -10,7 +11,7 @@ from dinokit.data.model import SolveError
 from dinokit.pde.fem.constraints import Constraints
 from dinokit.pde.fem.means import SolverWithMeans, left_out
 from dinokit.pde.linear.choice import choose_solver
-from dinokit.pde.linear.interface import Factor, Solver
+from dinokit.pde.linear.interface import Factor, Solver, with_data
 from dinokit.pde.linear.multipliers import SolverWithMultipliers
 from dinokit.pde.linear.sharing import Sharing
 
@@ -50,6 +51,7 @@ class Unknowns:
         )
         self._solver: Solver
         self._means, self.has_means = None, means is not None
+        self._observed: tuple[Any, Any] = None, None
         if means is not None and is_shared:
             self._solver = SolverWithMultipliers(
                 pattern, order, means, petsc, self.groups, self.sharing
@@ -82,6 +84,12 @@ class Unknowns:
         """The identity matrix on the unknowns."""
         return sparse.eye_array(len(self.order), format="csc")
 
+    def observed(self, by_state: sparse.csr_array) -> sparse.csc_array:
+        """Return -B P, which is kept for as long as the same B is passed."""
+        if self._observed[0] is not by_state:
+            self._observed = by_state, -(by_state @ self.prolongation).tocsc()
+        return self._observed[1]
+
     def prolong(self, x: np.ndarray) -> np.ndarray:
         """Return P x, for a vector or a block."""
         whole = np.zeros((self._pattern.shape[0], *x.shape[1:]))
@@ -101,8 +109,7 @@ class Unknowns:
 
     def factor(self, values: np.ndarray) -> Tangent:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
-        pattern = self._pattern
-        matrix = sparse.csr_array((values.copy(), pattern.indices, pattern.indptr), pattern.shape)
+        matrix = with_data(self._pattern, values.copy())
         tied = matrix.data if self._tying is None else self._tying @ values
         return Tangent(self, matrix, self._solver.factor(tied))
 
@@ -135,13 +142,13 @@ class Tangent:
     def rounding(self, x: np.ndarray, residual: np.ndarray) -> np.ndarray:
         """Return how far rounding in the terms of A x moves each group of the solution."""
         unknowns = self.unknowns
-        terms = unknowns.product(abs(self.matrix), np.abs(x))
+        terms = unknowns.product(with_data(self.matrix, np.abs(self.matrix.data)), np.abs(x))
         terms = terms + np.abs(residual) if unknowns.has_means else terms
         return np.finfo(np.float64).eps * unknowns.norms(self.factor.solve(unknowns.noise * terms))
 
     def require_regular(self) -> None:
         """Raise `SolveError` if the matrix is singular to working precision."""
-        if not self._is_regular:
+        if not (self.factor.is_regular or self._is_regular):
             raise SolveError(
                 "The problem's matrix is singular, so it has no solution or many. Look for a "
                 "missing boundary condition, a pressure or a rigid motion without a `zero_mean`, "

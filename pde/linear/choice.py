@@ -77,7 +77,7 @@ def _plan(
         needed = _BYTES_PER_ENTRY * tree.counts.sum() * (_FOR_INTERFACES if sharing.comm else 1)
     fits = not sharing.total(bool(needed > share))
     if fits and sharing.comm is None:
-        return DirectSolver(pattern, unknowns, tree)
+        return DirectSolver(pattern, unknowns, groups, tree)
     from dinokit.pde.linear.large import LargeSolver
 
     if not fits:

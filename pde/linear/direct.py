@@ -26,9 +26,12 @@ class DirectSolver:
     have grown much, the matrix goes to MUMPS.
     """
 
-    def __init__(self, pattern: sparse.csr_array, unknowns: np.ndarray, tree: Tree) -> None:
+    def __init__(
+        self, pattern: sparse.csr_array, unknowns: np.ndarray, groups: np.ndarray, tree: Tree
+    ) -> None:
         self._pattern, self.order = pattern, unknowns
         self.fronts, self._entries = analyse(pattern, unknowns, tree)
+        self._groups, self._group_count = groups[tree.order].astype(np.int32), groups.max() + 1
         self.rows_at_once = int((self.fronts.rows_at + self.fronts.stride).max())
         self._triangles = np.empty((2, len(self._entries.above)))
         self._work = _aligned_rows(0, (self.fronts.work_at + self.fronts.stride**2).max())
@@ -37,8 +40,11 @@ class DirectSolver:
     def factor(self, values: np.ndarray) -> Factor:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
         values = _plain(values)
-        sizes, group = np.empty(len(self.order)), np.empty(len(self.order), dtype=np.intp)
-        symmetric = stability.split(self._entries, values, self._triangles, sizes, group)
+        sizes, scratch = np.empty(len(self.order)), np.empty(len(self.order), dtype=np.intp)
+        links = np.zeros((self._group_count,) * 2, dtype=np.int32)
+        symmetric = stability.split(
+            self._entries, values, self._groups, self._triangles, sizes, links, scratch
+        )
         frontal = self._eliminate(sides=1 if symmetric else 2)
         inverses, terms = frontal.inverses, sizes
         if not (symmetric and ((inverses > 0).all() or (inverses < 0).all())):
@@ -54,6 +60,8 @@ class DirectSolver:
         weakest = int(cancellation.argmax())
         if not cancellation[weakest] < 1 / _SUSPECT_PIVOT:
             stability.require_regular(self._cut(values), factor, self.fronts.order[weakest])
+        else:
+            frontal.is_regular = True
         return factor
 
     def _eliminate(self, *, sides: int) -> FrontalFactor:
@@ -90,7 +98,7 @@ class DirectSolver:
         return PetscSolver(self._pattern, self.order, options, Sharing(len(self.order)))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class FrontalFactor(Factor):
     """The panels and inverse pivots of `elimination.factor`."""
 
@@ -118,17 +126,13 @@ class FrontalFactor(Factor):
         if isinstance(b, np.ndarray):
             x[:, :count], x[:, count:] = b, 0.0
         else:
-            loads = b.tocoo()
-            touched[loads.row], x[loads.row] = True, 0.0
-            np.add.at(x, (loads.row, loads.col), loads.data)
+            substitution.load_block(_arrays(b.tocsr()), x, touched)
         (lower, upper), left = self._triangles(transpose), left.tocsc()
         reached, needed = np.zeros((2, len(fronts.parent)), dtype=bool)
         substitution.forward_block(fronts, lower, self.inverses, x, touched, reached, work)
-        places = (_plain(one, np.int32) for one in (left.indptr, left.indices))
-        arrays = *places, _plain(left.data)
         out = _aligned_rows(left.shape[0], width)
         out[:] = 0.0
-        substitution.backward_block(fronts, upper, x, reached, arrays, out, needed, work)
+        substitution.backward_block(fronts, upper, x, reached, _arrays(left), out, needed, work)
         return out[:, :count]
 
     def _triangles(self, transpose: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -160,6 +164,10 @@ class RefinedFactor(Factor):
 
     def _residual(self, b: np.ndarray, x: np.ndarray, transpose: bool) -> np.ndarray:
         return b - (self.matrix.T if transpose else self.matrix) @ x
+
+
+def _arrays(matrix: sparse.sparray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return _plain(matrix.indptr, np.int32), _plain(matrix.indices, np.int32), _plain(matrix.data)
 
 
 def _plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:

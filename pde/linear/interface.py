@@ -13,6 +13,9 @@ COLUMNS_AT_ONCE = 64
 class Factor(ABC):
     """One matrix A, ready to be solved with. Rows follow its solver's `order`."""
 
+    is_regular = False
+    """Whether the factorization has shown that A is far from singular."""
+
     @abstractmethod
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
         """Return A^-1 b, or A^-T b, for a vector."""
@@ -56,13 +59,45 @@ class Submatrix:
     ) -> None:
         part = numbered(pattern)[rows][:, columns]
         part.sort_indices()
-        self._part = part.T if transpose else part
-        self._positions = self._part.data - 1
+        part.data -= 1
+        self._positions = part.T if transpose else part
 
     def __call__(self, values: np.ndarray) -> sparse.sparray:
         """Return that part of the matrix with these values as its `data`: CSC if transposed."""
-        part = self._part
-        return type(part)((values[self._positions], part.indices, part.indptr), part.shape)
+        return with_data(self._positions, values.take(self._positions.data))
+
+
+class Product:
+    """Multiplies some `rows` of many matrices with one pattern by one `right` with short rows."""
+
+    def __init__(
+        self,
+        pattern: sparse.csr_array,
+        rows: np.ndarray,
+        right: sparse.csr_array,
+        *,
+        transpose: bool,
+    ) -> None:
+        left = numbered(pattern)[rows].tocoo()
+        terms, width = right[left.col].tocoo(), right.shape[1]
+        keys = left.row[terms.row].astype(np.int64) * width + terms.col
+        keys, places = np.unique(keys, return_inverse=True)
+        entries = terms.data, (places, left.data[terms.row] - 1)
+        self._from_values = sparse.csr_array(entries, (len(keys), pattern.nnz))
+        where = tuple(one.astype(np.int32) for one in np.divmod(keys, width))
+        product = sparse.csr_array((np.ones(len(keys)), where), (len(rows), width))
+        self._pattern = product.T if transpose else product
+
+    def __call__(self, values: np.ndarray) -> sparse.sparray:
+        """Return the product for the matrix with these values as its `data`: CSC if transposed."""
+        return with_data(self._pattern, self._from_values @ values)
+
+
+def with_data(pattern: sparse.sparray, data: np.ndarray) -> sparse.sparray:
+    """Return a matrix that shares the pattern. SciPy's constructor would check it all again."""
+    matrix = object.__new__(type(pattern))
+    vars(matrix).update(vars(pattern), data=data)
+    return matrix
 
 
 def numbered(pattern: sparse.csr_array) -> sparse.csr_array:

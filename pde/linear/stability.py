@@ -23,32 +23,40 @@ _LOST, _PIVOT_ACCURACY = 2e-15, 1e2
 def split(
     entries: Entries,
     values: np.ndarray,
+    groups: np.ndarray,
     triangles: np.ndarray,
     sizes: np.ndarray,
-    group: np.ndarray,
+    links: np.ndarray,
+    scratch: np.ndarray,
 ) -> bool:
     """Fill the upper `triangles` of A and A^T, and return whether they agree up to rounding.
 
     `sizes` gets |a_ii| or, where that is zero, what eliminating the neighbours would put there.
-    `group` is scratch.
+    Tiny, unequal entries between two `groups` may be a one-way coupling that only the units make
+    tiny. They are rounding only if strong, equal ones link these groups too. `links` gets 1 for
+    the first kind plus 2 for the second.
     """
-    above, below, doubtful = at(triangles[0], 0), at(triangles[1], 0), False
-    given, above_at, below_at = at(values, 0), at(entries.above, 0), at(entries.below, 0)
+    above, below, given = at(triangles[0], 0), at(triangles[1], 0), at(values, 0)
+    above_at, below_at = at(entries.above, 0), at(entries.below, 0)
     for e in range(len(entries.above)):
-        above[e] = a = given[above_at[e]] if above_at[e] >= 0 else 0.0
-        below[e] = b = given[below_at[e]] if below_at[e] >= 0 else 0.0
-        doubtful |= abs(a - b) > _AGREEMENT * abs(a)
-    _fill_sizes(entries, triangles, sizes, group)
+        above[e] = given[above_at[e]] if above_at[e] >= 0 else 0.0
+        below[e] = given[below_at[e]] if below_at[e] >= 0 else 0.0
+    _fill_sizes(entries, triangles, sizes, scratch)
     indptr, columns, size = at(entries.indptr, 0), at(entries.columns, 0), at(sizes, 0)
+    group, link, count, unequal = at(groups, 0), at(links, 0), len(links), False
     for i in range(len(sizes)):
         for e in range(indptr[i] + 1, indptr[i + 1]):
-            a, gap = abs(above[e]), above[e] - below[e]
-            if (
-                abs(gap) > _ROUNDING * a
-                and (gap / size[i]) * (gap / size[columns[e]]) > _ROUNDING**2
-            ):
-                return False
-    return not doubtful or _small_gaps_are_noise(entries, triangles, sizes, group)
+            a, gap, scale = abs(above[e]), abs(above[e] - below[e]), size[i] * size[columns[e]]
+            unequal |= (gap > _ROUNDING * a) & (gap * gap > _ROUNDING**2 * scale)
+            if count > 1:
+                kind = 1 if gap > _AGREEMENT * a else 2 * (a * a > _STRONG**2 * scale)
+                link[group[i] * count + group[columns[e]]] |= kind
+        if unequal:
+            return False
+    for g in range(count):
+        for h in range(g):
+            unequal |= (links[g, h] | links[h, g]) == 1
+    return not unequal
 
 
 @kernel
@@ -68,39 +76,6 @@ def _fill_sizes(
                 if level[known] < now <= level[other]:
                     sizes[other] += abs(triangles[0, e] / sizes[known] * triangles[1, e])
                     level[other] = now if sizes[other] > 0 else 3
-
-
-@kernel
-def _small_gaps_are_noise(
-    entries: Entries, triangles: np.ndarray, sizes: np.ndarray, group: np.ndarray
-) -> bool:
-    """Return whether each pair of tiny, unequal entries links unknowns of comparable units.
-
-    It does if strong, symmetric entries link them too. If not, it may be a one-way coupling between
-    two fields that only their units make tiny.
-    """
-    for i in range(len(group)):
-        group[i] = i
-    for joining in (True, False):
-        for i in range(len(sizes)):
-            for e in range(entries.indptr[i] + 1, entries.indptr[i + 1]):
-                a, j = abs(triangles[0, e]), entries.columns[e]
-                if abs(triangles[0, e] - triangles[1, e]) > _AGREEMENT * a:
-                    if not joining and _root(group, i) != _root(group, j):
-                        return False
-                elif joining and (a / sizes[i]) * (a / sizes[j]) > _STRONG**2:
-                    one, other = _root(group, i), _root(group, j)
-                    group[max(one, other)] = min(one, other)
-    return True
-
-
-@kernel
-def _root(group: np.ndarray, member: int) -> int:
-    i = np.intp(member)
-    while group[i] != i:
-        group[i] = group[group[i]]
-        i = group[i]
-    return i
 
 
 @entry_point

@@ -61,6 +61,20 @@ def solve_vector(
 
 
 @entry_point
+def load_block(
+    b: tuple[np.ndarray, np.ndarray, np.ndarray], x: np.ndarray, touched: np.ndarray
+) -> None:
+    """Copy those rows of a CSR matrix that have entries to `x`, and mark them as `touched`."""
+    indptr, indices, data = at(b[0], 0), at(b[1], 0), at(b[2], 0)
+    for i in range(len(x)):
+        if indptr[i + 1] > indptr[i]:
+            touched[i], row = True, at(x, i * x.shape[1])
+            simd.clear(row, x.shape[1])
+            for e in range(indptr[i], indptr[i + 1]):
+                row[indices[e]] += data[e]
+
+
+@entry_point
 def forward_block(
     fronts: Fronts,
     lower: np.ndarray,
