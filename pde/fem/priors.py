@@ -85,6 +85,12 @@ class BiLaplacianPrior(SparsePrior):
         """Draw one field, as nodal values (dM,)."""
         return self.mean + self.draws.field(rng.standard_normal(self.draws.size))
 
+    def _solve(self, block: np.ndarray) -> np.ndarray:
+        if not isinstance(self.draws, FieldDraws):
+            return super()._solve(block)
+        identity = sparse.eye_array(self.size, format="csc")
+        return self.draws.factor.solve_and_apply(identity, np.asarray(block, dtype=np.float64))
+
 
 class FieldDraws:
     """Solves K a = R w for white noise w, which has a number at each quadrature point.
@@ -114,10 +120,11 @@ class FieldDraws:
         """Return a."""
         values, scales, load = self._load
         np.multiply(noise, scales, out=values)
-        return self._factor.solve(load.assemble())
+        return self.factor.solve(load.assemble())
 
     @cached_property
-    def _factor(self) -> Factor:
+    def factor(self) -> Factor:
+        """That of K."""
         stiffness, sharing = self._stiffness, sharing_of(self._space)
         solver = choose_solver(stiffness, np.arange(sharing.size), self._petsc, sharing=sharing)
         return solver.factor(stiffness.data)

@@ -13,6 +13,7 @@ from dinokit.pde.fem.means import SolverWithMeans, left_out
 from dinokit.pde.linear.choice import choose_solver
 from dinokit.pde.linear.interface import Factor, Solver, with_data
 from dinokit.pde.linear.multipliers import SolverWithMultipliers
+from dinokit.pde.linear.products import dot
 from dinokit.pde.linear.sharing import Sharing
 
 _LEAST_ACCURACY = 1e-4  # A matrix whose solutions keep fewer digits than this counts as singular.
@@ -122,9 +123,8 @@ class Unknowns:
         return np.sqrt(self.sharing.total(squares))
 
     def dot(self, a: np.ndarray, b: np.ndarray) -> float:
-        """Take an inner product without BLAS, whose rounding can depend on where an array lies."""
-        own = slice(self.sharing.owned)
-        return float(self.sharing.total(np.einsum("i,i", a[own], b[own])))
+        """Return the inner product over all ranks."""
+        return float(self.sharing.total(dot(a, b, self.sharing.owned)))
 
     def product(self, matrix: sparse.csr_array, x: np.ndarray) -> np.ndarray:
         """Return P^T A P x, for a matrix A on all degrees of freedom."""

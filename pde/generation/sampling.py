@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from dinokit.data import InputError
+from dinokit.data import InputError, Prior
 from dinokit.data.basis import slopes
 from dinokit.data.description import SizedDescription
 from dinokit.data.model import Linearization, Model, SolveError
@@ -115,7 +115,10 @@ class Sampler:
     @cached_property
     def _about(self) -> SizedDescription:
         """A header with bases or random rows knows the sizes."""
-        return self.header.description.sized(0, 0)
+        about, own = self.header.description, self.model.prior
+        if about.prior is not None and isinstance(own, Prior) and self.measures_norms:
+            about = about.replace(prior=own)  # The stored one, but for its quicker solver.
+        return about.sized(0, 0)
 
     @cached_property
     def _draw_directions(self) -> Callable[[np.random.Generator], np.ndarray]:

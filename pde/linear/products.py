@@ -1,13 +1,14 @@
-"""The dense matrix product of the multifrontal method, in tiles that fill the registers."""
+"""Dense products: that of the multifrontal method, in tiles that fill the registers, and a dot."""
 
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dinokit.pde.linear import simd
-from dinokit.pde.linear.simd import LANES, Pointer, at, subroutine
+from dinokit.pde.linear.simd import LANES, Pointer, at, entry_point, load, subroutine
 
 # For each height of a tile, how many vectors wide it can be.
 _WIDEST = {8: 3, 4: 4, 1: 8} if simd.HAS_AVX512 else {8: 0, 4: 1, 1: 4}
@@ -68,6 +69,23 @@ def _strip(height: int) -> Any:
 
 
 _eight_rows, _four_rows, _one_row = map(_strip, (8, 4, 1))
+
+
+def dot(a: np.ndarray, b: np.ndarray, count: int) -> float:
+    """Return the inner product of the first entries. BLAS's rounding depends on where they lie."""
+    if min(a.size, b.size) < count:
+        raise ValueError(f"Vectors of {a.size} and {b.size} entries lack {count}.")
+    return float(_dot(np.ascontiguousarray(a, float), np.ascontiguousarray(b, float), count))
+
+
+@entry_point
+def _dot(a: np.ndarray, b: np.ndarray, count: int) -> float:
+    sums, rest, whole = simd.splat(0.0), 0.0, count - count % LANES
+    for j in range(0, whole, LANES):
+        sums = simd.minus_product(sums, load(a, j), load(b, j))
+    for j in range(whole, count):
+        rest += a[j] * b[j]
+    return rest - simd.total(sums)
 
 
 @subroutine

@@ -25,7 +25,7 @@ class Sharing:
     ghosts: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     """The others' unknowns, by their numbers when all ranks count their own in turn."""
 
-    @property
+    @cached_property
     def owned(self) -> int:
         """The number of this rank's own unknowns."""
         return self.size - len(self.ghosts)
