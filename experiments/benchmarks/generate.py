@@ -19,6 +19,7 @@ from dinokit.experiments.benchmarks.commands import (
     working_folder,
 )
 from dinokit.experiments.benchmarks.plain_fenicsx import PlainFenicsx
+from dinokit.experiments.benchmarks.sources import source_rows
 from dinokit.experiments.benchmarks.timing import Row, median_seconds
 from dinokit.pde import GenerationSettings, load_problem
 from dinokit.pde.generation.sampling import Sampler
@@ -52,7 +53,7 @@ CASES = (
 def run(*, quick: bool = False) -> list[Row]:
     """Time the whole command on each steady preset, on a Stokes problem and in 3D."""
     cases = [Case("line", 8, 4, rounds=2)] if quick else CASES
-    return [measure(case, with_hippylib=not quick) for case in cases]
+    return [measure(case, with_hippylib=not quick) for case in cases] + source_rows(quick=quick)
 
 
 def measure(case: Case, *, with_hippylib: bool = True) -> Row:

@@ -260,7 +260,8 @@ def _spread(comm: MPI.Intracomm, read: Callable[[], TaggedMesh]) -> TaggedMesh:
     if whole is not None:
         nodes, x = whole.mesh.geometry.dofmaps[0], whole.mesh.geometry.x[:, :width].copy()
     del whole
-    ghosts = dolfinx.mesh.create_cell_partitioner(dolfinx.mesh.GhostMode.shared_facet, 2)
+    partitioner: Any = dolfinx.mesh.create_cell_partitioner  # Its stubs lack this overload.
+    ghosts = partitioner(dolfinx.mesh.GhostMode.shared_facet, 2)
     mesh = dolfinx.mesh.create_mesh(comm, nodes.astype(np.int64), ufl.Mesh(element), x, ghosts)
     top, own = mesh.topology.dim, defaultdict[int, dict[int, np.ndarray]](dict)
     for dimension, groups in by_nodes.items():

@@ -24,7 +24,7 @@ def test_zones_gives_the_published_outputs():
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "plume"])
 def test_derivatives(preset, check_derivatives):
-    check_derivatives(load_problem(preset, cells=8 if preset == "zones" else 6))
+    check_derivatives(load_problem(preset, cells=8 if preset in ("zones", "helmholtz") else 6))
 
 
 def test_plume_is_linear_and_keeps_its_pollutant():
