@@ -27,7 +27,13 @@ NAVIGATION = {
         "Using an operator <prediction>",
         "Inference <inference>",
     ],
-    "Optimizers": ["optimizers", "optimizers-loops", "optimizers-newton", "optimizers-sampling"],
+    "Optimizers": [
+        "optimizers",
+        "optimizers-rules",
+        "optimizers-loops",
+        "optimizers-newton",
+        "optimizers-sampling",
+    ],
     "Results": ["benchmarks", "reproductions"],  # Every page that is named nowhere follows here.
     "Reference": ["formats", "architecture", "api"],
 }

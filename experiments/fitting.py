@@ -94,7 +94,7 @@ def fit(
             f"examples, and a multiple of processes times micro_batches, which is {parts}."
         )
     run = _Run(task, steps, settings, processes, trial)
-    saving = Checkpoint(checkpoint, processes, _CHECKPOINT_SECONDS)
+    saving = Checkpoint(checkpoint, processes, _CHECKPOINT_SECONDS, run.state)
     if saved := saving.load():
         run.restore(saved)
     else:
@@ -176,7 +176,7 @@ class _Run:
                 )
             self._step += 1
             if self._step % math.gcd(every, 10) == 0 and checkpoint.is_due():
-                checkpoint.save(self._state())
+                checkpoint.save()
         self.seconds += self._clock() - start
         if isinstance(optimizer, LossOptimizer):
             optimizer.synchronize()
@@ -274,7 +274,7 @@ class _Run:
             return time.process_time()
         return time.perf_counter()
 
-    def _state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"optimizer": self._optimizer.state_dict()}
-        saved["weights"] = {name: w.clone() for name, w in self._network.state_dict().items()}
+        saved["weights"] = dict(self._network.state_dict())
         return saved | {"progress": (self._step, self.first, self.records, self.seconds)}

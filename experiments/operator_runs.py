@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -102,16 +103,16 @@ class OperatorRuns:
         operator = copy.deepcopy(self.untrained).to(self._processes.device)
         settings = self.settings.replace(**changes)
         loop = Loop(operator, self._samples, self._validation, settings, self._processes)
-        saving = Checkpoint(checkpoint, self._processes, settings.checkpoint_seconds)
+
+        def state() -> dict[str, Any]:
+            return {"weights": dict(operator.reduced.state_dict()), "loop": loop.state()}
+
+        saving = Checkpoint(checkpoint, self._processes, settings.checkpoint_seconds, state)
         if saved := saving.load():
             operator.reduced.load_state_dict(saved["weights"])
             loop.restore(saved["loop"])
-
-        def save() -> None:
-            saving.save({"weights": dict(operator.reduced.state_dict()), "loop": loop.state()})
-
         try:
-            loop.run(save=save, log=lambda row: None, progress=no_progress)
+            loop.run(checkpoint=saving, log=lambda row: None, progress=no_progress)
         except DivergedError:
             return None, loop.history
         return operator, loop.history

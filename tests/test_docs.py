@@ -124,6 +124,7 @@ NAMES = {
     "optimizers": optimizer_names,
     "optimizers-loops": loop_names,
     "optimizers-newton": newton_names,
+    "optimizers-rules": optimizer_names,
     "optimizers-sampling": optimizer_names,
     "tutorial": tutorial_names,
 }

@@ -16,7 +16,7 @@ def experiment(
     out: options.Out,
     data: Annotated[
         Path | None,
-        Option(help="Images (vision), a text (language), a LIBSVM file, or datasets (dino)."),
+        Option(help="Images (vision), a text (language, tuning), a LIBSVM file, or datasets."),
     ] = None,
     quick: options.Quick = False,
     workers: Annotated[

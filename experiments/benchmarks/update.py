@@ -1,37 +1,36 @@
 """The optimizer's update alone, against fused AdamW, from a tiny model to 25M weights and more."""
 
-import math
+import os
+import statistics
+import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 from dinokit.optim import DAN, NGNMD
 
 from .devices import waiting
-from .timing import Row, median_seconds
+from .timing import Row
 
 Shapes = list[tuple[int, ...]]
 _PEER = "fused AdamW"
-# Smaller models are still uncompiled at their tenth step, so they are also timed as they run later.
-_SMALL = 10**7
 
 
 def run(*, quick: bool = False, device: str = "cpu") -> list[Row]:
-    """Time each optimizer, as constructed by default, at its first step and from its tenth on."""
+    """Time every step of a run of each optimizer as it is by default, with its compilation."""
     models: dict[str, tuple[Shapes, int]] = {
-        "tiny": ([(16, 16), (16,)] * 2, 1001),
-        "1000 small tensors": ([(32, 32), (32,)] * 500, 51),
+        "tiny": ([(16, 16), (16,)] * 2, 1000),
+        "1000 small tensors": ([(32, 32), (32,)] * 500, 200),
     }
     if not quick:
-        models["1M weights"] = ([(512, 512), (512,)] * 4, 51)
-        models["25M weights"] = ([(1024, 1024), (1024,)] * 24, 101)
-        models["transformer, 67M"] = (_transformer(width=768, layers=6, tokens=32000), 41)
+        models["1M weights"] = ([(512, 512), (512,)] * 4, 2000)
+        models["25M weights"] = ([(1024, 1024), (1024,)] * 24, 60)
+        models["transformer, 67M"] = (_transformer(width=768, layers=6, tokens=32000), 20)
     return [
         row
-        for name, (shapes, rounds) in models.items()
-        for row in _compare(name, shapes, 3 if quick else rounds, device)
+        for name, (shapes, steps) in models.items()
+        for row in _compare(name, shapes, 4 if quick else steps, device)
     ]
 
 
@@ -41,11 +40,13 @@ def _transformer(*, width: int, layers: int, tokens: int) -> Shapes:
     return [(tokens, width), *layer * layers]
 
 
-def _repeated(call: Callable[[], object], times: int) -> Callable[[], object]:
-    return lambda: [call() for _ in range(times)]
+def _processor_time() -> float:
+    """Return the time that this process and the compilers that it started have run."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
-def _compare(model: str, shapes: Shapes, rounds: int, device: str) -> list[Row]:
+def _compare(model: str, shapes: Shapes, steps: int, device: str) -> list[Row]:
     generator = torch.Generator(device).manual_seed(0)
     loss = torch.ones((), device=device)
 
@@ -55,38 +56,30 @@ def _compare(model: str, shapes: Shapes, rounds: int, device: str) -> list[Row]:
             param.requires_grad_().grad = torch.randn_like(param) / 100
         return params
 
-    def ngn(**options: Any) -> Callable[[], object]:
-        return partial(NGNMD(parameters(), **options).step, loss=loss)
-
-    def dan(**options: Any) -> Callable[[], object]:
-        params = parameters()
-        optimizer = DAN(params, hessian_every=10**9, **options)
-        optimizer.probe(lambda: torch.stack([param.square().sum() for param in params]).sum())
-        return partial(optimizer.step, loss=loss)
-
-    updates = {
+    dan = DAN(params := parameters(), hessian_every=10**9)
+    dan.probe(lambda: torch.stack([param.square().sum() for param in params]).sum())
+    updates: dict[str, Callable[[], object]] = {
         _PEER: torch.optim.AdamW(parameters(), fused=True).step,
-        "NGN-MDv1": ngn(),
-        "DAN, no probe": dan(),
+        "NGN-MDv1": partial(NGNMD(parameters()).step, loss=loss),
+        "DAN, no probe": partial(dan.step, loss=loss),
     }
-    if sum(map(math.prod, shapes)) < _SMALL:
-        updates["NGN-MDv1, compile=True"] = ngn(compile=True)
-        updates["DAN, no probe, compile=True"] = dan(compile=True)
-    updates = {name: waiting(update, device) for name, update in updates.items()}
-    default = {"default AdamW": waiting(torch.optim.AdamW(parameters()).step, device)}
-    first = median_seconds(updates | default, rounds=1, warmup=0)
-    eight = {name: _repeated(update, 8) for name, update in (updates | default).items()}
-    warming = median_seconds(eight, rounds=1, warmup=0)
-    later = median_seconds(updates, rounds=rounds, warmup=0)
-    later |= median_seconds(default, rounds=rounds // 4 + 1, warmup=0)
+    clock = _processor_time if device == "cpu" else time.perf_counter
+    times: dict[str, list[float]] = {name: [] for name in updates}
+    for _ in range(steps):
+        for name, update in updates.items():
+            start = clock()
+            waiting(update, device)()
+            times[name].append(clock() - start)
+    later = {name: statistics.median(each[steps // 2 :]) for name, each in times.items()}
     return [
         {
             "model": model,
             "optimizer": name,
-            "first step (ms)": 1e3 * first[name],
-            "steps 2 to 9 (s)": warming[name],
+            "steps": steps,
+            "whole run (s)": sum(times[name]),
+            "whole run, times fused AdamW": sum(times[name]) / sum(times[_PEER]),
             "later step (ms)": 1e3 * later[name],
             "times fused AdamW": later[name] / later[_PEER],
         }
-        for name in later
+        for name in updates
     ]

@@ -56,7 +56,7 @@ _RATES = half_decades(1e-6, 10)
 
 
 class Options(StudySettings):
-    QUICK: ClassVar[dict[str, Any]] = {"tasks": ("mlp",), "length": 0.05}
+    QUICK: ClassVar[dict[str, Any]] = {"tasks": ("mlp",), "length": 0.03}
 
     tasks: Several[Name] = Field(default=tuple(_SIZES), min_length=1)
     length: Positive = 1.0

@@ -1,6 +1,7 @@
 """The file from which a long run resumes."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,19 @@ from dinokit.operators.training.processes import Processes
 
 
 class Checkpoint:
-    """Keeps a run's state in `file`, if there is one, every so many `seconds`.
+    """Keeps what `state` returns in `file`, if there is one, every so many `seconds`.
 
-    The first process reads and writes it. `load` and `is_due` are collective.
+    The first process writes it. `load` and `is_due` are collective.
     """
 
-    def __init__(self, file: Path | None, processes: Processes, seconds: float) -> None:
-        self._file, self._processes, self._seconds = file, processes, seconds
+    def __init__(
+        self,
+        file: Path | None,
+        processes: Processes,
+        seconds: float,
+        state: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        self._file, self._processes, self._seconds, self._state = file, processes, seconds, state
         self._saved_at = time.monotonic()
 
     def load(self) -> dict[str, Any] | None:
@@ -29,7 +36,7 @@ class Checkpoint:
     def is_due(self) -> bool:
         return self._processes.anyone(time.monotonic() - self._saved_at >= self._seconds)
 
-    def save(self, state: dict[str, Any]) -> None:
+    def save(self) -> None:
         if self._file is not None and self._processes.rank == 0:
-            write_tree(self._file, state)
+            write_tree(self._file, self._state())
         self._saved_at = time.monotonic()

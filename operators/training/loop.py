@@ -15,6 +15,7 @@ from dinokit.data.support.errors import StoppedError
 from dinokit.data.support.progress import Progress
 from dinokit.data.support.signals import StopRequest
 from dinokit.operators.operator import Operator, times
+from dinokit.operators.training.checkpoints import Checkpoint
 from dinokit.operators.training.losses import Samples
 from dinokit.operators.training.optimizers import rate_factor
 from dinokit.operators.training.processes import Processes
@@ -91,9 +92,9 @@ class Loop:
         self._step, self._used, self._seconds, self._first_loss = state["counts"]
 
     def run(
-        self, *, save: Callable[[], None], log: Callable[[Row], None], progress: Progress
+        self, *, checkpoint: Checkpoint, log: Callable[[Row], None], progress: Progress
     ) -> None:
-        """Train to the end. `save` is called now and then, and only while the run is healthy.
+        """Train to the end. The checkpoint is saved now and then, and only while the run is healthy.
 
         A run that diverges at a rate which the user did not choose starts again at half of it.
         """
@@ -103,7 +104,7 @@ class Loop:
         while True:
             try:
                 try:
-                    return self._attempt(save, log, progress)
+                    return self._attempt(checkpoint, log, progress)
                 except (FloatingPointError, torch.linalg.LinAlgError) as error:
                     raise self._diverged("the loss or its gradient is not finite") from error
             except DivergedError as error:
@@ -117,11 +118,11 @@ class Loop:
             self._go_to(copy.deepcopy(self._start))
 
     def _attempt(
-        self, save: Callable[[], None], log: Callable[[Row], None], progress: Progress
+        self, checkpoint: Checkpoint, log: Callable[[Row], None], progress: Progress
     ) -> None:
         self._operator.train()
         total = self._count * self._epochs
-        saved_at = ticked_at = time.monotonic()
+        ticked_at = time.monotonic()
         with StopRequest() as stop:
             while self._used < total:
                 for batch in self._sampler:
@@ -136,10 +137,9 @@ class Loop:
                         log(self.history[-1])
                     progress("Training", self._used // self._count, self._epochs)
                     stopping = self._processes.anyone(stop.requested) and self._used < total
-                    if stopping or now - saved_at >= self._settings.checkpoint_seconds:
+                    if checkpoint.is_due() or stopping:
                         self._require_finite_weights()
-                        save()
-                        saved_at = now
+                        checkpoint.save()
                     if stopping:
                         raise StoppedError("Stopped by a signal.")
         self._require_finite_weights()

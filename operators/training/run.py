@@ -35,6 +35,7 @@ from dinokit.operators.training.building import (
 )
 from dinokit.operators.training.choosing import Choice, choose_architecture
 from dinokit.operators.training.coarse import add_difference, coarse_samples, learn_difference
+from dinokit.operators.training.checkpoints import Checkpoint
 from dinokit.operators.training.folder import RunFolder
 from dinokit.operators.training.loop import DivergedError, Loop, Row
 from dinokit.operators.training.nodal import few_rows
@@ -205,7 +206,8 @@ class _Run:
         if "loop" in tree:
             loop.restore(tree["loop"])
         if self._folder is None or self._processes.rank > 0:
-            loop.run(save=lambda: None, log=lambda row: None, progress=self._progress)
+            idle = Checkpoint(None, self._processes, self._settings.checkpoint_seconds)
+            loop.run(checkpoint=idle, log=lambda row: None, progress=self._progress)
         else:
             self._run_in(self._folder, loop, operator)
         return operator, loop.history
@@ -247,15 +249,17 @@ class _Run:
         return Loop(operator, samples, validation, self._settings, self._processes)
 
     def _run_in(self, folder: RunFolder, loop: Loop, operator: Operator) -> None:
-        def save() -> None:
-            write_tree(folder.checkpoint, operator_tree(operator) | {"loop": loop.state()})
+        def state() -> dict[str, Any]:
             folder.write_history(loop.history)
+            return operator_tree(operator) | {"loop": loop.state()}
 
+        seconds = self._settings.checkpoint_seconds
+        checkpoint = Checkpoint(folder.checkpoint, self._processes, seconds, state)
         if self._settings.tensorboard:
             folder.open_board(len(loop.history))
-        save()
+        checkpoint.save()
         try:
-            loop.run(save=save, log=folder.log, progress=self._progress)
+            loop.run(checkpoint=checkpoint, log=folder.log, progress=self._progress)
         except DivergedError as error:
             folder.write_history(loop.history)
             raise DivergedError(

@@ -8,7 +8,9 @@ import pickle
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
+import transformers
 from PIL import Image
 from torchvision import datasets
 
@@ -18,6 +20,7 @@ from dinokit.data import InputError
 from dinokit.experiments import fitting
 from dinokit.experiments.contenders import build_contender
 from dinokit.experiments.images import Choice, Shape, digits, read_images, shifted
+from dinokit.experiments.studies import language, vision
 from dinokit.experiments.studies.vision import network
 from dinokit.experiments.text import Text
 from dinokit.experiments.transformer import SIZES, Transformer
@@ -221,3 +224,43 @@ def test_a_folder_of_pictures_trains_alike_with_and_without_loaders(tmp_path):
     (tmp_path / "val" / "dog" / "0.JPEG").write_text("no picture")
     with pytest.raises(InputError, match=r"dog/0\.JPEG"):
         fitted(tasks[1], tmp_path)
+
+
+def test_pictures_that_change_in_place_get_another_checksum(tmp_path):
+    def checksum(shade):
+        for part in ("train", "val"):
+            (folder := tmp_path / part / "cat").mkdir(parents=True, exist_ok=True)
+            for number in range(2):
+                Image.new("L", (8, 8), shade).save(folder / f"{number}.bmp")
+        return read_images(tmp_path, choice(), CPU.device).checksum
+
+    assert checksum(0) != checksum(1) == checksum(1)
+
+
+def test_a_pretrained_classifier_is_fine_tuned_from_its_weights(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=3)
+    (saved := transformers.ResNetForImageClassification(config)).save_pretrained(tmp_path / "net")
+    options = vision.Options(model=str(tmp_path / "net"), image_size=16, quick=True)
+    task = vision.task(options, None, CPU.device)
+    torch.testing.assert_close(task.network().model.resnet.state_dict(), saved.resnet.state_dict())
+    result = fitted(task, tmp_path, "autongn", steps=30, batch_size=32)
+    assert result["loss"] < result["first_loss"]
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "net")
+    assert vision.task(options, None, CPU.device).checksum != task.checksum
+
+
+def test_a_pretrained_language_model_brings_its_own_tokens(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"to": 0, "be": 1, "or": 2}, "or"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "net")
+    config = transformers.GPT2Config(vocab_size=3, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "net")
+    (text := tmp_path / "text").write_text("to be or " * 300)
+    options = language.Options(model=str(tmp_path / "net"), context=4)
+    result = fitted(language.task(options, text), tmp_path, "autongn", steps=30)
+    assert result["loss"] < 0.2 * result["first_loss"]
+    with pytest.raises(InputError, match="at most 8 tokens"):
+        language.task(options.replace(context=9), text)
+    with pytest.raises(InputError, match="Cannot load the model"):
+        language.task(options.replace(model=str(tmp_path)), text)

@@ -8,6 +8,7 @@ import pytest
 from matplotlib.image import imread
 from sklearn.datasets import dump_svmlight_file
 
+from dinokit.experiments import sweep
 from dinokit.experiments.logistic import read_libsvm, synthetic
 from dinokit.experiments.studies.hessian_averaging import turning_point
 from dinokit.experiments.sweep import matching
@@ -103,6 +104,18 @@ def test_language(tables):
     assert all(0 < row["update ms"] < row["iteration ms"] for row in summary)
 
 
+def test_tuning(tables, tmp_path, monkeypatch):
+    best, every = tables("tuning")
+    assert len(best) == 5
+    adam = {row["setting"]: row["validation loss"] for row in matching(every, optimizer="AdamW")}
+    assert min(adam) < best[0]["setting"] == min(adam, key=adam.get) < max(adam)
+    assert all(row["validation loss"] < 1 for row in best[:2])
+    count = len(list((tmp_path / "tuning").glob("trials/*.json")))
+    monkeypatch.setattr(sweep, "version", lambda package: "another")
+    tables("tuning")
+    assert len(list((tmp_path / "tuning").glob("trials/*.json"))) == 2 * count
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["hessian-averaging", "adaptive-sampling", "vision", "language"])
 def test_on_a_gpu(tables, tmp_path, name):
@@ -117,6 +130,7 @@ def test_on_a_gpu(tables, tmp_path, name):
         (["visoin"], "The nearest is 'vision'"),
         (["vision", "--set", "epoch=1"], "The nearest is 'epochs'"),
         (["vision", "--set", "optimizers=adam,lion"], "'lion' is none of"),
+        (["vision", "--set", "model=resnet7"], "'resnet7' is none of"),
         (["vision", "--set", "rates=0"], "rates"),
         (["vision", "--set", "workers=2"], "--workers"),
         (["vision", "--quick", "--set", "micro_batches=5"], "a multiple of"),

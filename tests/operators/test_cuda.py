@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 import own_network
 from dinokit.operators import load_operator, train
+from dinokit.operators.devices import choose_device
 from dinokit.operators.training import stepping
 
 cuda = pytest.mark.cuda
@@ -70,3 +71,16 @@ def test_a_model_from_a_gpu_has_learnt_and_loads_on_the_cpu(toy_data, tmp_path, 
     assert result.history[-1]["loss"] < result.history[0]["loss"]
     loaded = load_operator(tmp_path, network=choice.get("network"))
     assert_alike(loaded, result.operator, toy_data.parameters[:8])
+
+
+@pytest.mark.parametrize(
+    ("count", "current", "local_rank", "expected"), [(4, 2, 0, 2), (4, 0, 3, 3), (1, 0, 3, 0)]
+)
+def test_cuda_is_the_gpu_that_was_set_or_this_ranks_own(
+    monkeypatch, count, current, local_rank, expected
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    assert choose_device("cuda") == torch.device("cuda", expected)

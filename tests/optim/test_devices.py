@@ -177,3 +177,14 @@ def test_a_replayed_graph_takes_the_same_steps(name):
     with pytest.raises(FloatingPointError):
         optimizer.synchronize()
     assert_same(zoo.weights(model).cpu(), results[1])
+
+
+def test_numbers_take_a_device_that_the_backend_serves(monkeypatch):
+    """`init_process_group()` without a backend may give a group that has no CPU backend."""
+    sent = []
+    monkeypatch.setattr(Ranks, "size", 2)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: "meta:nccl")
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda t, group: sent.append(t.device))
+    with pytest.raises(NotImplementedError, match="meta"):  # Such a tensor has nothing to return.
+        Ranks().average_floats([1.0])
+    assert sent == [torch.device("meta")]

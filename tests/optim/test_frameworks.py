@@ -82,6 +82,12 @@ def test_lightnings_grad_scaler_does_not_change_the_steps(name):
         assert_close(scaled(scale), expected, 2e-3)
 
 
+def test_lightnings_mixed_precision_is_told_which_method_to_add():
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 16.0))
+    with pytest.raises(RuntimeError, match=r"self\.optimizers\(\)\.backward\(loss\)"):
+        fit(Unchanged(zoo.ALL["NGNMD"], torch.float32), plugins=plugin)
+
+
 def test_lightning_runs_the_line_search():
     expected = trained(optim.AveragedNewton, zoo.closure_step, steps=3)
     assert_close(fit(WithBackward(optim.AveragedNewton)), expected)
@@ -181,3 +187,10 @@ def test_hugging_face_trains_a_language_model_as_the_plain_loop_does(name, tmp_p
     trainer.train()
     # The model takes its loss in float32.
     assert_close(weights(trainer.model), weights(model), 1e-4)
+
+
+def test_the_trainers_schedule_is_left_out_for_an_optimizer_that_has_its_own(tmp_path):
+    trainer = regression_trainer(zoo.ALL["AutoNGN"], tmp_path)
+    trainer.args.lr_scheduler_type = "linear"
+    trainer.train()
+    assert_close(weights(trainer.model), trained(zoo.ALL["AutoNGN"], clipping_step, steps=3))
