@@ -42,7 +42,7 @@ _SIZES: dict[Name, _Size] = {
     "resnet20": _Size(120, 32, 1e-2, _PICTURES | {"model": "resnet20"}),
     "operator": _Size(300, 32, 1e-2, {}),
     "distilgpt2": _Size(
-        24,
+        15,
         4,
         3e-4,
         _TEXT

@@ -94,7 +94,7 @@ class Loop:
     def run(
         self, *, checkpoint: Checkpoint, log: Callable[[Row], None], progress: Progress
     ) -> None:
-        """Train to the end. The checkpoint is saved now and then, and only while the run is healthy.
+        """Train to the end. The checkpoint is saved now and then, while the run is healthy.
 
         A run that diverges at a rate which the user did not choose starts again at half of it.
         """

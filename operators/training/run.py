@@ -33,9 +33,9 @@ from dinokit.operators.training.building import (
     in_bases_of,
     reduce_samples,
 )
+from dinokit.operators.training.checkpoints import Checkpoint
 from dinokit.operators.training.choosing import Choice, choose_architecture
 from dinokit.operators.training.coarse import add_difference, coarse_samples, learn_difference
-from dinokit.operators.training.checkpoints import Checkpoint
 from dinokit.operators.training.folder import RunFolder
 from dinokit.operators.training.loop import DivergedError, Loop, Row
 from dinokit.operators.training.nodal import few_rows
