@@ -26,7 +26,7 @@ Recipe = Annotated[str | None, Option(help="default, fast or paper.", show_defau
 Optimizer = Annotated[
     str | None,
     Option(
-        help="soap, adam, muon, sgd, or one of dinokit.optim's, such as dan or ngnmd.",
+        help="soap, autongn, adam, muon, sgd, or another of dinokit.optim's, such as dan.",
         show_default="the recipe's",
     ),
 ]

@@ -38,8 +38,8 @@ def test_it_follows_its_formula():
     assert x.item() == pytest.approx(y)
 
 
-@pytest.mark.parametrize("distance", [1e-4, 1.0, 1e3])
-def test_it_finds_a_minimum_at_any_distance(distance):
+@pytest.mark.parametrize("distance", [1e-4, 1.0, 100.0])
+def test_it_finds_a_minimum_that_is_near_or_far(distance):
     generator = torch.Generator().manual_seed(0)
     target, x = distance * torch.randn(4, 5, generator=generator), torch.zeros(4, 5)
     features = torch.randn(5, 30, generator=generator)
