@@ -11,7 +11,7 @@ from .step_sizes import Adaptive, Step
 
 _FIRST_LENGTH, _LARGEST_FIRST_RATE = 2.0, 0.03
 _WARMUP, _SEARCH = 0.1, 0.4
-_GAIN, _LARGEST_GAIN = 20.0, 0.1
+_GAIN, _LARGEST_GAIN = 20.0, 0.4
 _BALANCE = 0.05
 _LARGEST_LOSS_FACTOR = 10.0
 
@@ -25,7 +25,7 @@ class Automatic(Adaptive):
     r = <g, x0 - x> / min(|f0 - f|, 2 f) compares the slope that is left along the way from the
     start x0 with the progress on that way. It is near 1 while the steps are far too short, and
     negative once their noise outweighs their progress. From 10% to 40% of T = `total_steps`, each
-    step adds min(20 / T, 0.1) (r - 0.05) to log s, with the last factor kept within 1 of 0. k is
+    step adds min(20 / T, 0.4) (r - 0.05) to log s, with the last factor kept within 1 of 0. k is
     s, kept between 1 and 10.
 
     The result rises linearly over the first 10% of the steps, and falls linearly over the last

@@ -30,7 +30,7 @@ def test_it_follows_its_formula():
         divisor = math.sqrt(v / (1 - 0.95**t)) + 1e-12
         if 0.1 * total < t <= 0.4 * total:
             r = g * (1 - y) / min(abs(0.011 - f), 2 * f)
-            log_scale += 0.1 * min(max(r - 0.05, -1), 1)
+            log_scale += 0.4 * min(max(r - 0.05, -1), 1)
         c, k = 0.03 * math.exp(log_scale), min(max(math.exp(log_scale), 1), 10)
         share = min(t / (0.1 * total), (total + 1 - t) / (0.6 * total), 1)
         assert size == pytest.approx(share * 2 * c * k * f / (2 * k * f + c * g**2 / divisor))
