@@ -92,7 +92,11 @@ class Loop:
         self._step, self._used, self._seconds, self._first_loss = state["counts"]
 
     def run(
-        self, *, checkpoint: Checkpoint, log: Callable[[Row], None], progress: Progress
+        self,
+        *,
+        checkpoint: Checkpoint | None = None,
+        log: Callable[[Row], None],
+        progress: Progress,
     ) -> None:
         """Train to the end. The checkpoint is saved now and then, while the run is healthy.
 
