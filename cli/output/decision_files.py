@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from dinokit.cli.output import decision_plots
-from dinokit.cli.output.part_plots import parts_figure
 from dinokit.data.store.paraview import write_parts
 from dinokit.data.store.results import write_columns
 from dinokit.data.support.figures import write_figure
@@ -14,7 +13,6 @@ from dinokit.operators import Design, Optimum, Sensitivity, save_operator
 
 OPTIMUM, DESIGN, SENSITIVITY = "optimum.h5", "design.h5", "sensitivity.h5"
 SENSORS, INDICES, REFINED = "sensors.csv", "indices.csv", "refined.safetensors"
-_MAPS_SHOWN = 4
 
 
 @all_or_none()
@@ -57,8 +55,7 @@ def write_sensitivity(out: Path, found: Sensitivity) -> None:
         discard(picture)
         return
     write_parts(out / "maps.vtu", found.parameters, found.maps)
-    shown = {f"Sensitivity of {name}": found.maps[name] for name in list(found.maps)[:_MAPS_SHOWN]}
-    write_figure(parts_figure(shown, found.parameters), picture)
+    write_figure(decision_plots.maps_figure(found), picture)
 
 
 def _discard(out: Path, pattern: str) -> None:

@@ -1,5 +1,6 @@
 """The pictures that `optimize`, `design` and `sensitivity` leave."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from matplotlib.figure import Figure
 from dinokit.cli.output.part_plots import draw_part, shown_parts
 from dinokit.data.support.figures import finish, panels
 from dinokit.operators import Design, Optimum, Sensitivity
+from dinokit.operators.decisions.sensitivity import has_map
 
 _PANELS, _INPUTS_SHOWN, _SENSORS_NUMBERED = 4, 12, 30
 
@@ -48,8 +50,10 @@ def design_figure(found: Design) -> Figure:
     """The sensors among the candidates, and what each further one gains."""
     figure, (places, *curves) = panels(3)
     candidates, sensors = _in_the_plane(found.candidates), _in_the_plane(found.sensors)
+    size = 2 if len(candidates) > 100 else 8
     old, new = sensors[: found.existing], sensors[found.existing :]
-    places.plot(*candidates.T, ".", color="0.75", markersize=2, label="candidates")
+    places.plot(*candidates.T, ".", color="0.75", markersize=size, label="candidates")
+    places.margins(0.08)
     if len(old):
         places.plot(*old.T, "s", color="C0", label="existing")
     places.plot(*new.T, "o", color="C3", label="chosen")
@@ -74,7 +78,9 @@ def indices_figure(found: Sensitivity) -> Figure:
     """The inputs with the largest indices, for each part of the output."""
     names = found.output_parts[:_PANELS]
     figure, every = panels(len(names))
-    figure.subplots_adjust(left=0.28 / len(names), wspace=0.45)
+    room = min(0.6, 0.06 + 0.018 * max(map(len, found.inputs)))  # For the names, in each panel.
+    for number, axes in enumerate(every):
+        axes.set_position([(number + room) / len(names), 0.14, (0.96 - room) / len(names), 0.77])
     for column, (axes, name) in enumerate(zip(every, names, strict=True)):
         rows = np.argsort(-found.total[:, column], kind="stable")[:_INPUTS_SHOWN]
         for shift, kind in ((-0.2, "first_order"), (0.2, "total")):
@@ -84,6 +90,16 @@ def indices_figure(found: Sensitivity) -> Figure:
         axes.set_yticks(range(len(rows)), [found.inputs[row] for row in rows])
         limits = {"ylim": (len(rows) + 0.2, -0.7)}
         finish(axes, title=f"Sobol indices of {name}", xlabel="share of the variance", **limits)
+    return figure
+
+
+def maps_figure(found: Sensitivity) -> Figure:
+    """A row for each field of the parameter, and a column for each part of the output."""
+    names, fields = list(found.maps)[:_PANELS], [*filter(has_map, found.parameters)][:_PANELS]
+    cells = list(itertools.product(fields, names))
+    figure, every = panels(len(names), len(cells) // len(names))
+    for axes, (part, name) in zip(every, cells, strict=True):
+        draw_part(axes, part, found.maps[name][part.entries], f"Effect of {part.name} on {name}")
     return figure
 
 
