@@ -21,7 +21,8 @@ NAVIGATION = {
     "Operators": [
         "Presets and your own PDE <problems>",
         "parts",
-        "Data and clusters <generation>",
+        "Generating data <generation>",
+        "Clusters and large meshes <clusters>",
         "files",
         "training",
         "Using an operator <prediction>",

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -140,7 +140,9 @@ def together[T](
 
 def on_first_rank[T](comm: Any, work: Callable[[], T]) -> T:
     """Call `work` on rank 0, and give every rank its result or its error. Collective."""
-    return comm.bcast(together(comm, lambda: work() if comm.rank == 0 else None))
+    result = together(comm, lambda: work() if comm.rank == 0 else None)
+    shared = comm.bcast(result) if comm.size > 1 else result  # Even alone, it would be copied.
+    return cast("T", shared)
 
 
 class Counters:
