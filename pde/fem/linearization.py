@@ -136,8 +136,8 @@ class SharedLinearization(Stacked):
 
     @property
     def _shares_adjoints(self) -> bool:
-        first = self.experiments[0]._observation
-        return first.matrix is not None and all(e._observation is first for e in self.experiments)
+        first, *others = (one._observation for one in self.experiments)
+        return bool(others) and first.matrix is not None and all(one is first for one in others)
 
     def _jacobian_is_quicker(self, block: np.ndarray) -> bool:
         rows = len(self.experiments[0].value)
