@@ -83,7 +83,6 @@ def learn_difference(
     scale(difference, fine)
     samples = with_weights(difference.reduced, fine, own)
     Loop(difference.to(processes.device), samples, None, own, processes).run(
-        save=lambda: None,
         log=lambda row: None,
         progress=lambda _, *counts: progress("Learning the coarse model's error", *counts),
     )

@@ -103,6 +103,7 @@ class Loop:
         A run that diverges at a rate which the user did not choose starts again at half of it.
         """
         s = self._settings
+        checkpoint = checkpoint or Checkpoint(None, self._processes, s.checkpoint_seconds)
         is_usual = s.lr in (None, s.network_kind.soap.get("lr")) and "lr" not in s.optimizer_options
         is_chosen = not is_usual or s.recipe == "paper"
         while True:

@@ -206,8 +206,7 @@ class _Run:
         if "loop" in tree:
             loop.restore(tree["loop"])
         if self._folder is None or self._processes.rank > 0:
-            idle = Checkpoint(None, self._processes, self._settings.checkpoint_seconds)
-            loop.run(checkpoint=idle, log=lambda row: None, progress=self._progress)
+            loop.run(log=lambda row: None, progress=self._progress)
         else:
             self._run_in(self._folder, loop, operator)
         return operator, loop.history
