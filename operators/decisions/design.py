@@ -42,6 +42,13 @@ class Design:
 
     The curves include the sensors that exist. They are measured on draws that had no part in the
     choice, and on the true model if there is one.
+
+        >>> from dinokit.pde import load_problem
+        >>> problem = load_problem("wells", cells=4)
+        >>> found = design(problem, sensors=2, noise=0.01, samples=2, solves=2)
+        >>> found.information.shape
+        (3,)
+        >>> found.save_sensors("sensors.csv")
     """
 
     sensors: np.ndarray

@@ -45,7 +45,15 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True, repr=False)
 class Optimum:
-    """What `optimize` returns. The risk is judged on samples that the optimizer never saw."""
+    """What `optimize` returns. The risk is judged on samples that the optimizer never saw.
+
+    >>> from dinokit.pde import load_problem
+    >>> problem = load_problem("control", cells=4)
+    >>> best = optimize(problem, objective=lambda q, c: c @ c, bounds=(1, 2), samples=2, solves=8)
+    >>> round(best.risk, 6), best.space.names
+    (49.0, ['rates'])
+    >>> best.save("optimum.h5")
+    """
 
     control: np.ndarray
     """The parts of `space`, one after another. `space.split(control)` gives them by name."""
@@ -67,10 +75,11 @@ class Optimum:
         return f"Optimum({self.summary})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an HDF5 file of the arrays, with a group `parts` and the attribute `summary`."""
+        """Write an HDF5 file with the arrays, each part by name, and `summary` as an attribute."""
         names = "control", "risk", "standard_error", "values", "history", "bounds"
         arrays = {name: getattr(self, name) for name in names}
-        arrays |= {f"parts/{name}": own for name, own in self.space.split(self.control).items()}
+        parts = self.space.split(self.control)
+        arrays |= {name + "_" * (name in names): own for name, own in parts.items()}
         write_arrays(Path(path), arrays, summary=json.dumps(self.summary))
 
 

@@ -37,6 +37,11 @@ class Sensitivity:
     """What `sensitivity` returns. Indices have a row for each input, and a column for each output.
 
     An index is a share of the output's variance, which for a part is summed in its own norm.
+
+        >>> from dinokit.pde import load_problem
+        >>> found = sensitivity(load_problem("wells", cells=4), map_samples=0)
+        >>> found.inputs, found.outputs[:2], float(found.total[0, 0])
+        (['m'], ['q', 'q[0]'], 1.0)
     """
 
     inputs: list[str]

@@ -95,7 +95,10 @@ def serve(
 ) -> None:
     """Run a `Server` with these `settings` until Ctrl-C or SIGTERM. Call `ready` once it listens.
 
-    >>> serve(load_operator("runs/model"), port=4242)  # doctest: +SKIP
+    >>> import signal
+    >>> from dinokit.pde import load_problem
+    >>> problem = load_problem("wells", cells=4)
+    >>> serve(problem, port=0, ready=lambda server: signal.raise_signal(signal.SIGINT))
     """
     with Server(model, **settings) as server, StopRequest() as stop:
         if ready is not None:

@@ -6,6 +6,7 @@ import pytest
 import scipy
 import torch
 
+from dinokit.cli.models import read_known
 from dinokit.data import InputError, SolveError
 from dinokit.operators import load_operator, optimize, save_operator
 from dinokit.operators.decisions.risks import Chance, CVaR, MeanVariance
@@ -186,7 +187,8 @@ def test_the_command_refines_and_writes_its_files(parted_operator, command, tmp_
     true = optimize(Parted(), target="target.csv", risk="cvar:0.9", bounds=(-0.05, 1), samples=256)
     with h5py.File("best/optimum.h5") as file:
         assert file["control"][:] == pytest.approx(true.control, abs=0.1)
-        assert file["parts/rates"].shape == (2,)
+        chosen = read_known(["rates=best/optimum.h5"], Parted().describe())
+        assert np.array_equal(chosen["rates"], file["control"])
     assert len(load_operator("best/refined.safetensors").seen) == len(parted_operator.seen) + 32
     assert (tmp_path / "best" / "plots" / "risk.png").exists()
     command("optimize", "wells", "--set", "cells=4", *words[2:]).refused("has no controls")
