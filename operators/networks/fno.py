@@ -26,7 +26,7 @@ class FNO(Network):
     decoder: Tensor
     positions: Tensor
     readout: Tensor
-    is_spatial = True
+    is_spatial, is_real = True, False
     defaults = MappingProxyType({"width": 16, "depth": 3})
 
     @classmethod

@@ -19,6 +19,8 @@ class Network(nn.Module):
 
     is_spatial: ClassVar[bool] = False
     """Whether it works in physical space, where single coordinates must not be rescaled."""
+    is_real: ClassVar[bool] = True
+    """Whether it needs only real products, which may run in bfloat16 and in a CUDA graph."""
     can_widen: ClassVar[bool] = False
     """Whether its weights for more coordinates, if filled up with zeros, give the same function."""
     defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})

@@ -30,7 +30,7 @@ class Stepper:
         self._model, self._settings, self._processes = operator.reduced, settings, processes
         self._params: list[Tensor] = [p for p in self._model.parameters() if p.requires_grad]
         device, built_in = processes.device, operator.architecture
-        is_dense = built_in is not None and built_in.kind != "fno"
+        is_dense = built_in is not None and getattr(self._model.network, "is_real", False)
         automatic = settings.precision == "auto" and is_dense and has_bfloat16(device)
         low = automatic or settings.precision == "bfloat16"
         self.products = torch.bfloat16 if low else torch.float32
