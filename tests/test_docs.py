@@ -39,6 +39,7 @@ SMALL_SPLIT = "--test-samples 5 --set train_samples=20"
 # These have tests of their own, so here their options are only parsed.
 RUN_ELSEWHERE = re.compile(
     r"dinokit(\.cli)? (benchmark|experiment|serve|generate http\S+) |\.envs/hippylib|^srun "
+    r"|runs/geothermal"
 )
 
 

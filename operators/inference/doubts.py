@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import scipy
 
+from dinokit.data import InputError
+from dinokit.operators.inference.coordinates import Coordinates
 from dinokit.operators.inference.gauss_newton import Minimum
 
 _IMPLAUSIBLE = 1e-6
@@ -65,4 +68,15 @@ def _of_chains(summary: dict[str, Any]) -> Iterator[str]:
             f"The chains have not mixed: {size:.0f} effective samples and an R-hat of "
             f"{r_hat:.2f}, where {_FEWEST_EFFECTIVE_SAMPLES} and {_LARGEST_R_HAT} are wanted. "
             "Raise `draws`."
+        )
+
+
+def require_within_reach(space: Coordinates, x: np.ndarray) -> None:
+    """Refuse a best fit at which a log-normal part leaves the range of floating-point numbers."""
+    mask = space.prior.logarithmic
+    if mask is not None and np.abs(space.latent(x)[mask]).max() > 300:
+        raise InputError(
+            "The observations are far from anything that the model gives: fitting them takes a "
+            f"parameter {np.linalg.norm(x):.2g} standard deviations from the prior's centre. Check "
+            "their order and units."
         )

@@ -121,7 +121,8 @@ def _cost(x: np.ndarray, local: Local) -> float:
 
 def _explanation(steps: int, length: float, tolerance: float, *, stalled: bool) -> str:
     remedy = (
-        "The cost no longer falls: the model may not be smooth, or its derivatives may be wrong."
+        "The cost no longer falls. Check the observations' order and units. If they are right, the "
+        "model may not be smooth, or its derivatives may be wrong."
         if stalled
         else "Check the observations' units and the noise, or raise `map_steps`."
     )

@@ -17,7 +17,7 @@ from dinokit.data.covariance import Scatter
 from dinokit.data.support.limits import require_memory
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.held_out import HOW_TO_MEASURE, Errors
-from dinokit.operators.inference.doubts import doubts_about
+from dinokit.operators.inference.doubts import doubts_about, require_within_reach
 from dinokit.operators.inference.gauss_newton import ConvergenceError
 from dinokit.operators.inference.laplace import Laplace, laplace_error, mixture
 from dinokit.operators.inference.likelihood import Likelihood, likelihood_of
@@ -121,6 +121,7 @@ class Inversion:
         summary: dict[str, Any] = {"method": s.method, "model": models.label}
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             misfit, modes = self._find_modes(given, s, rng, summary)
+            require_within_reach(misfit.space, modes[0].x)
             parts = self._approximate(misfit, modes, s, rng, summary)
             at, exact = modes[0].at, misfit
             if not self._prior.is_smooth:
