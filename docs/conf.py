@@ -17,17 +17,24 @@ from dinokit.cli.main import application
 
 DOCS = Path(__file__).parent
 NAVIGATION = {
-    "Start": ["Quick start <self>", "install", "Tutorial <tutorial>", "gallery", "tutorial-tumor"],
-    "Operators": [
+    "Start": [
+        "Quick start <self>",
+        "install",
+        "Tutorial <tutorial>",
+        "Tutorial in time <tutorial-tumor>",
+        "Tutorial on control <tutorial-control>",
+        "gallery",
+    ],
+    "Problems and data": [
         "Presets and your own PDE <problems>",
         "parts",
-        "Generating data <generation>",
-        "Clusters and large meshes <clusters>",
+        "time",
+        "physics",
         "files",
-        "training",
-        "Using an operator <prediction>",
-        "Inference <inference>",
+        "generation",
+        "clusters",
     ],
+    "Operators": ["training", "prediction", "inference", "decisions", "umbridge"],
     "Optimizers": [
         "optimizers",
         "optimizers-rules",
@@ -35,7 +42,8 @@ NAVIGATION = {
         "optimizers-newton",
         "optimizers-sampling",
     ],
-    "Results": ["benchmarks", "reproductions"],  # Every page that is named nowhere follows here.
+    # Every page that is named nowhere follows these.
+    "Results": ["benchmarks", "accuracy", "reproductions"],
     "Reference": ["formats", "architecture", "api"],
 }
 PARTS = ("pde", "data", "operators", "optim")

@@ -13,9 +13,14 @@ import torch
 import typer
 from torch.utils.data import DataLoader, TensorDataset
 
+import toy
 from dinokit import optim
 from dinokit.cli.main import application
-from dinokit.operators import train
+from dinokit.data import IndependentPrior
+from dinokit.data.store import records
+from dinokit.operators import infer, train
+from dinokit.operators.inference.mcmc.catalogue import SAMPLERS
+from dinokit.operators.networks.choice import NETWORKS
 from dinokit.pde import generate, load_problem
 from launch import ROOT
 
@@ -179,3 +184,19 @@ def test_named_targets_and_extras_exist():
     extras = set(",".join(re.findall(r'pip install "[^"\[]*\[(.+?)\]', text)).split(","))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert extras <= project["optional-dependencies"].keys()
+
+
+def test_the_additions_of_the_architecture_page_work(tmp_path, monkeypatch):
+    names = {}
+    for _, block in blocks_of(ROOT / "docs" / "architecture.md"):
+        exec(block, names)
+    monkeypatch.setitem(records._KINDS, "HeavyTailedPrior", names["HeavyTailedPrior"])
+    monkeypatch.setitem(NETWORKS, "shallow", names["Shallow"])
+    monkeypatch.setitem(SAMPLERS, "walk", names["RandomWalk"])
+    model = toy.Toy(side=2, sensors=2, bend=0)
+    model.prior = names["HeavyTailedPrior"](IndependentPrior(std=0.5, size=4))
+    data = generate(model, tmp_path, samples=40)
+    operator = train(data, architecture="shallow", width=4, epochs=1).operator
+    chains = {"method": "mcmc", "sampler": "walk", "warmup": 100, "draws": 400}
+    posterior = infer(operator, [2.0, 2.0], 1e3, **chains)
+    assert posterior.variance == pytest.approx(np.full(4, np.expm1(0.5) / 2), rel=0.3)
