@@ -46,6 +46,7 @@ class Adaptation:
         self._refinement = Refinement(operator, truth.truth.model, weights=weights, seed=seed)
         self._gaps: list[float] = []
         self.improved: Operator | None = None
+        self.gap = math.inf
 
     def summary(self) -> dict[str, Any]:
         """Return the solves for training, and the gap before the first round and after each."""
@@ -58,7 +59,7 @@ class Adaptation:
         white = self._laplace_draws(_PROBES)
         best = self._measured(self._misfit(refinement.operator), white, truth.outputs(white))
         size = max(2 * _PROBES, budget // _ROUNDS)
-        while self._pays(best) and refinement.solves + size + _PROBES <= budget:
+        while self._pays(best, (budget - refinement.solves) // (size + _PROBES)):
             white = self._laplace_draws(size) if chains is None else self._draws(chains, size)
             if not np.isfinite(self._solve(white)).any():
                 break
@@ -71,13 +72,19 @@ class Adaptation:
                 local = hold_out(operator, truth.space.parameters(white[solved]), q[solved])
         if self.improved is not None:
             self.improved.held_out = joined(self.improved.held_out, local)
+        self.gap = best.gap
         if best.gap > _USELESS_GAP:
             return None
         return self._chains(best.misfit, "Tuning on the operator")
 
-    def _pays(self, best: Corrected) -> bool:
-        gaps = self._gaps
-        return best.gap > _GOOD_GAP and (len(gaps) < 3 or gaps[-1] < _LEAST_GAIN * gaps[-2])
+    def _pays(self, best: Corrected, rounds_left: int) -> bool:
+        """Whether the gap is falling, and fast enough to become useful in the rounds left."""
+        if rounds_left < 1 or best.gap <= _GOOD_GAP:
+            return False
+        if len(self._gaps) < 3:  # The first gap was measured elsewhere than the others.
+            return True
+        gain = self._gaps[-1] / self._gaps[-2]
+        return gain < _LEAST_GAIN and best.gap * gain**rounds_left < _USELESS_GAP
 
     def _solve(self, white: np.ndarray) -> np.ndarray:
         truth = self._truth.truth

@@ -9,7 +9,7 @@ from dinokit.operators.inference.mcmc.gaussians import Gaussians, picked
 from dinokit.operators.inference.mcmc.sampler import Lengths, Sampler
 from dinokit.operators.inference.mcmc.state import State
 
-_MOST_LEAPS = 48
+_MOST_LEAPS, _DIVERGED = 48, 1e4
 
 
 class HMC(Sampler):
@@ -42,15 +42,16 @@ class HMC(Sampler):
         angle = (math.pi / 2 * sizes * (1.25 - self.random.uniform(sizes) ** 3))[:, None]
         cosine, sine, half = angle.cos(), angle.sin(), angle / 2
         velocity = own.power(self.random.normal(state.x), -0.5)
-        before, passed = _energy(own, state, velocity) - picked(shares, labels), state.misfit
-        force = _force(own, state)
+        before = _energy(own, state, velocity) - picked(shares, labels)
+        force, ceiling = _force(own, state), 10 * state.misfit + _DIVERGED
         for _ in range(1 + self.random.host.integers(self._leaps)):
             offset, velocity = state.x - own.centres, velocity.addcmul(half, force)
             state = self.state(own.centres.addcmul(cosine, offset).addcmul_(sine, velocity))
-            force, passed = _force(own, state), passed + state.misfit
+            # A path that has blown up goes on as NaN, which costs a true model no more solves.
+            force = torch.where((state.misfit < ceiling)[:, None], _force(own, state), torch.nan)
             velocity = (cosine * velocity).addcmul_(sine, offset, value=-1).addcmul_(half, force)
         after = _energy(own, state, velocity) - picked(self.gaussians.log_shares(state.x), labels)
-        return state, torch.where(passed.isfinite(), before - after, -torch.inf)
+        return state, before - after
 
 
 def _force(own: Gaussians, state: State) -> Tensor:

@@ -57,6 +57,9 @@ def run_mcmc(
         summary |= adaptation.summary() | {"operator_helped": inner is not None}
         improved = adaptation.improved
         if inner is not None:
+            # The wider the gap, the shorter the moves that pass.
+            draws = s.draws or round(lengths.draws * max(1.0, adaptation.gap**2))
+            lengths = lengths._replace(draws=draws)
             summary["subchain"] = subchain = s.subchain or kind.subchain
             chains = DelayedChains(inner, misfit, modes[0].x, subchain, rng)
     if chains is None:
