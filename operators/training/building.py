@@ -150,7 +150,7 @@ def _standardize(operator: Operator, samples: Samples) -> None:
         spread = z.square().mean(dim=0).sqrt()
         spread = spread.clamp(min=1e-3 * _positive(spread.max()))
     if jacobians is not None:
-        reduced.linear.copy_(_mean_jacobian(jacobians, directions))
+        reduced.linear.copy_(mean_jacobian(jacobians, directions))
         importance = (torch.linalg.vector_norm(jacobians, dim=(0, 1)) * spread).square()
     residual = y - z @ reduced.linear.T
     reduced.offset.copy_(residual.mean(dim=0))
@@ -164,7 +164,7 @@ def _standardize(operator: Operator, samples: Samples) -> None:
         reduced.output_scale.copy_(_profile(variation, _OUTPUT_EXPONENT) * size)
 
 
-def _mean_jacobian(rows: Tensor, directions: Tensor | None) -> Tensor:
+def mean_jacobian(rows: Tensor, directions: Tensor | None) -> Tensor:
     """Return the one matrix that comes closest to all samples' rows."""
     if directions is None:
         return rows.mean(dim=0)

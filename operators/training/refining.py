@@ -15,8 +15,9 @@ from dinokit.data.basis import slopes
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.devices import has_bfloat16
 from dinokit.operators.held_out import reduced_outputs
-from dinokit.operators.operator import Operator
+from dinokit.operators.operator import Operator, ReducedOperator
 from dinokit.operators.pairing import Models, require_outputs, try_to_solve
+from dinokit.operators.training.building import mean_jacobian
 from dinokit.operators.training.losses import Samples, random_directions
 from dinokit.operators.training.optimizers import build_optimizer, rate_factor
 from dinokit.operators.training.settings import TrainingSettings
@@ -180,6 +181,7 @@ class Refinement:
             matrix = self._weights @ operator.output_basis.decoder
             matrix = np.linalg.qr(matrix, mode="r") if len(matrix) > y.shape[1] else matrix
             left, narrowing = torch.tensor(matrix.T).to(y), _narrowing(rows)
+            _refit_affine(operator.reduced, z, y, rows, directions)
 
         def loss() -> Tensor:
             some = torch.randperm(len(z), generator=generator)[:_BATCH].to(device)
@@ -216,6 +218,16 @@ class Refinement:
             return _REHEARSAL_WEIGHT * 2 * (1 + (drift / unit).square().sum(dim=1)).sqrt().mean()
 
         return loss
+
+
+@torch.no_grad()
+def _refit_affine(reduced: ReducedOperator, z: Tensor, y: Tensor, rows: Tensor, directions: Tensor) -> None:
+    """Mend the mean errors of values and Jacobians at once, so that steps go to what is left."""
+    if reduced.linear is not None:
+        last = slice(-_FOR_BASES, None)
+        wrong = rows[last] - reduced(z[last], directions[last])[1]
+        reduced.linear += mean_jacobian(wrong.cpu(), directions[last].cpu()).to(z)
+    reduced.offset += (y - reduced(z)).median(dim=0).values
 
 
 def _narrowing(rows: Tensor) -> Tensor:
