@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dinokit.data import Basis, InputError
 from dinokit.data.description import SizedDescription
+from dinokit.data.store.records import as_stored
 from dinokit.data.support.limits import require_memory
 from dinokit.data.transfer import transfer
 from dinokit.operators.failures import Failures
@@ -158,7 +159,8 @@ class Operator(nn.Module):
         spaces = moved_spaces(own, wanted_description(self.description, parameters, outputs))
         with torch.inference_mode(False):
             other = copy.deepcopy(self)
-            other.description, other.built_for = spaces.description, self.built_for or own
+            other.description = as_stored(spaces.description).sized(0, 0)  # Without its problem.
+            other.built_for = self.built_for or own
             other._set_bases(spaces)
             if (held := self.held_out) is not None:
                 there = transfer(self.description.outputs, spaces.description.outputs)

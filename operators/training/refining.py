@@ -25,7 +25,7 @@ from dinokit.operators.training.split import signatures_of
 from dinokit.operators.training.widening import widened
 
 _MOST_ROWS, _NUMBERS_IN_ROWS, _FOR_BASES, _ROWS_FOR_BASES = 64, 2**17, 64, 4
-_BATCH, _DIRECTIONS, _RATE, _JACOBIAN_WEIGHT = 64, 2, 3e-3, 0.5
+_BATCH, _DIRECTIONS, _RATE, _JACOBIAN_WEIGHT = 64, 6, 3e-3, 0.5
 _REHEARSED, _REHEARSAL_BATCH, _REHEARSAL_WEIGHT = 512, 32, 0.1
 
 

@@ -11,7 +11,7 @@ from dinokit.data import Basis
 from dinokit.operators.networks.geometry import Spaces
 from dinokit.operators.operator import Operator
 
-_MOST_NEW, _NEGLIGIBLE = 64, 1e-8
+_MOST_NEW, _NEGLIGIBLE = 128, 1e-8
 
 
 def widened(operator: Operator, gradients: np.ndarray, outputs: np.ndarray) -> Operator:
@@ -20,7 +20,7 @@ def widened(operator: Operator, gradients: np.ndarray, outputs: np.ndarray) -> O
     Only a network that `can_widen` gets other bases. Its new weights are zero.
     """
     can_widen = getattr(operator.reduced.network, "can_widen", False)
-    if operator.architecture is None or operator.built_for is not None or not can_widen:
+    if operator.architecture is None or not can_widen:
         return copy.deepcopy(operator)
     about, left, right = operator.description, operator.input_basis, operator.output_basis
     encoder, decoder = _more(left.encoder, left.decoder, gradients, about.spread.apply_covariance)

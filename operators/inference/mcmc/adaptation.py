@@ -18,8 +18,8 @@ from dinokit.operators.inference.surrogate import Surrogate
 from dinokit.operators.operator import Operator
 from dinokit.operators.training.refining import Refinement
 
-_GOOD_GAP, _USELESS_GAP, _LEAST_GAIN = 0.6, 2.5, 0.85
-_PROBES, _ROUNDS, _STEPS = 24, 5, 300
+_GOOD_GAP, _USELESS_GAP, _LEAST_GAIN = 0.6, 3.0, 0.85
+_PROBES, _ROUNDS, _STEPS = 24, 5, 400
 
 
 class Adaptation:
