@@ -6,6 +6,7 @@ import numpy as np
 import scipy
 
 _FOLDS, _ENOUGH = 8, 256
+_PRODUCTS, _ALONE = 256, 0.2
 
 
 class Scatter(NamedTuple):
@@ -46,6 +47,25 @@ def fit_scatter(rows: np.ndarray) -> Scatter:
     total = np.square(factor).sum(axis=1) + outside
     scale = std / np.sqrt(np.where(total > 0, total, 1.0))
     return Scatter(mean, scale[:, None] * factor, scale**2 * outside)
+
+
+def with_finer_directions(scatter: Scatter, rows: np.ndarray) -> Scatter:
+    """Give most of the unexplained variance the correlations of products of the rows.
+
+    What few samples of a field leave out is not white noise, which sensors would average away, but
+    a finer field. Products of two and of four mixtures of the samples are that, with no coordinates.
+    """
+    rng = np.random.default_rng(0)
+    mixtures = rng.standard_normal((2, _PRODUCTS, len(rows))) @ (rows - scatter.mean)
+    products = _unit_columns(_unit_columns(mixtures[0]) * _unit_columns(mixtures[1]))
+    products[::2] = _unit_columns(products[::2] * np.roll(products[1::2], 1, axis=0)) / 2**0.5
+    finer = _unit_columns(products) * np.sqrt((1 - _ALONE) * scatter.unexplained)
+    return Scatter(scatter.mean, np.hstack([scatter.factor, finer.T]), _ALONE * scatter.unexplained)
+
+
+def _unit_columns(block: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(block, axis=0)
+    return block / np.where(lengths > 0, lengths, 1.0)
 
 
 def _principal(rows: np.ndarray, count: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from dinokit.data.covariance import fit_scatter
+from dinokit.data.covariance import fit_scatter, with_finer_directions
 from dinokit.data.prior import GaussianPrior, entrywise, finite_numbers
 from dinokit.data.selected_inverse import covariance_diagonal
 from dinokit.data.support.errors import InputError
@@ -93,15 +93,16 @@ class DensePrior(GaussianPrior):
         """Return the Gaussian with the mean and the covariance of the rows (samples, n).
 
         Fewer than five rows for each entry cannot show a whole covariance. It is then shrunk by
-        cross-validation, and the variance that the rows leave unexplained goes to each entry alone.
+        cross-validation, and the variance that the rows leave unexplained is kept, on finer scales.
         """
         rows = finite_numbers(parameters, "samples")
         if rows.ndim != 2 or len(rows) < 2:
             raise InputError(f"A prior needs two or more rows of samples, not {rows.shape}.")
         if len(rows) < 5 * rows.shape[1]:
-            mean, root, unexplained = fit_scatter(rows)
-            is_whole = root.shape[1] == len(mean)
-            return DensePrior(mean, root, None if is_whole else np.sqrt(unexplained))
+            if (found := fit_scatter(rows)).factor.shape[1] == rows.shape[1]:
+                return DensePrior(found.mean, found.factor)
+            mean, root, unexplained = with_finer_directions(found, rows)
+            return DensePrior(mean, root, np.sqrt(unexplained))
         root = (rows - (mean := rows.mean(axis=0))) / np.sqrt(len(rows) - 1)
         return DensePrior(mean, np.transpose(np.linalg.qr(root, mode="r")))
 

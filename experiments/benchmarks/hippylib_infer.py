@@ -62,7 +62,9 @@ def laplace(model: Any, rank: int, steps: int = 50) -> Any:
     hippylib.parRandom.normal(1.0, probes)
     hessian = hippylib.ReducedHessian(model, misfit_only=True)
     values, vectors = hippylib.doublePassG(hessian, prior.R, prior.Rsolver, probes, rank)
-    return hippylib.GaussianLRPosterior(prior, values, vectors, m)
+    gaussian = hippylib.GaussianLRPosterior(prior, values, vectors)
+    gaussian.mean = m
+    return gaussian
 
 
 if __name__ == "__main__":

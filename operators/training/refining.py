@@ -221,7 +221,9 @@ class Refinement:
 
 
 @torch.no_grad()
-def _refit_affine(reduced: ReducedOperator, z: Tensor, y: Tensor, rows: Tensor, directions: Tensor) -> None:
+def _refit_affine(
+    reduced: ReducedOperator, z: Tensor, y: Tensor, rows: Tensor, directions: Tensor
+) -> None:
     """Mend the mean errors of values and Jacobians at once, so that steps go to what is left."""
     if reduced.linear is not None:
         last = slice(-_FOR_BASES, None)

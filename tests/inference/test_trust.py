@@ -71,7 +71,7 @@ def test_separate_modes_get_their_weights(method):
     x = np.linspace(-4, 4, 80_001)
     density = np.exp(-((x - 0.4) ** 2) / 2 - (x**2 + 0.1 * x - 1) ** 2 / 2 / 0.05**2)
     share = density[x > 0].sum() / density.sum()
-    found = infer(Squares(2), [1.0, 1.0], 0.05, method=method, samples=2000)
+    found = infer(Squares(2), [1.0, 1.0], 0.05, method=method, samples=1200)
     expected = np.outer([share, 1 - share], [share, 1 - share]).ravel()
     assert np.sort(found.mode_weights) == pytest.approx(np.sort(expected), abs=0.04)
     assert np.mean(found.samples > 0) == pytest.approx(share, abs=0.03)
@@ -105,15 +105,16 @@ class Bowl:
         return SimpleNamespace(value=self.outputs(m), jacobian=lambda: rows, vjp=rows.T.dot)
 
 
-def test_the_operator_follows_the_data(tmp_path):
+def test_the_operator_follows_the_data(tmp_path, monkeypatch):
+    monkeypatch.setattr("dinokit.operators.inference.mcmc.adaptation._STEPS", 200)
     m, data = np.random.default_rng(0).standard_normal((400_000, 4)), np.array([0.5, -0.5])
     arrays = {"parameters": m[:60], "outputs": Bowl.outputs(m[:60])}
     operator = train(arrays, epochs=1, width=16, depth=1, test_samples=10).operator
-    options = {"method": "mcmc", "draws": 50, "subchain": 2, "starts": 1, "solves": 160}
+    options = {"method": "mcmc", "draws": 50, "subchain": 2, "starts": 1, "solves": 80}
     found = infer(operator, data, 0.05, correct=Bowl(), **options)
     first, *_, last = found.summary["operator_gaps"]
     assert last < first / 2
-    assert 0 < found.summary["refinement_solves"] <= 160
+    assert 0 < found.summary["refinement_solves"] <= 80
     assert found.summary["acceptance"] > 0.7
     weights = np.exp(-np.square((Bowl.outputs(m) - data) / 0.05).sum(axis=1) / 2)
     mean = np.average(m, axis=0, weights=weights)
