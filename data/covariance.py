@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 _FOLDS, _ENOUGH = 8, 256
-_PRODUCTS, _ALONE = 256, 0.2
+_PRODUCTS, _ALONE, _CAUTION = 256, 0.2, 3
 
 
 class Scatter(NamedTuple):
@@ -53,14 +53,18 @@ def with_finer_directions(scatter: Scatter, rows: np.ndarray) -> Scatter:
     """Give most of the unexplained variance the correlations of products of the rows.
 
     What few samples of a field leave out is not white noise, which sensors would average away, but
-    a finer field. Products of two and of four mixtures of the samples are that, with no coordinates.
+    a finer field. Products of two and of four mixtures of the samples are such fields. They also
+    take over some explained variance, whose chance correlations would let data act at a distance.
     """
     rng = np.random.default_rng(0)
     mixtures = rng.standard_normal((2, _PRODUCTS, len(rows))) @ (rows - scatter.mean)
     products = _unit_columns(_unit_columns(mixtures[0]) * _unit_columns(mixtures[1]))
     products[::2] = _unit_columns(products[::2] * np.roll(products[1::2], 1, axis=0)) / 2**0.5
-    finer = _unit_columns(products) * np.sqrt((1 - _ALONE) * scatter.unexplained)
-    return Scatter(scatter.mean, np.hstack([scatter.factor, finer.T]), _ALONE * scatter.unexplained)
+    explained, alone = np.square(scatter.factor).sum(axis=1), _ALONE * scatter.unexplained
+    total = explained + scatter.unexplained
+    kept = np.mean(explained[total > 0] / total[total > 0]) ** _CAUTION if total.any() else 1.0
+    finer = _unit_columns(products) * np.sqrt(total - kept * explained - alone)
+    return Scatter(scatter.mean, np.hstack([np.sqrt(kept) * scatter.factor, finer.T]), alone)
 
 
 def _unit_columns(block: np.ndarray) -> np.ndarray:

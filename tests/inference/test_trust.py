@@ -124,7 +124,7 @@ def test_the_operator_follows_the_data(tmp_path, monkeypatch):
     save_operator(found.operator, tmp_path / "improved")
     models = operator, load_operator(tmp_path / "improved")
     before, after = (infer(one, data, 0.05, prior=Bowl.prior).total_noise for one in models)
-    assert after.max() < 0.06 < 0.1 < before.min()
+    assert after.max() < 0.07 < 0.1 < before.min()
 
 
 def test_chains_run_on_the_problem_if_the_operator_is_useless(operator_of, closed_form):
