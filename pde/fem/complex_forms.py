@@ -72,7 +72,7 @@ def copier(*inputs: Any) -> Callable[[], None]:
 
     def update() -> None:
         for copy, original in pairs:
-            copy.flat = real_vector(original)
+            copy[...] = real_vector(original).reshape(copy.shape)
 
     return update
 

@@ -43,7 +43,7 @@ def complex_part(part: Part) -> Part:
         mass=None if part.mass is None else real_matrix(part.mass),
         nodal=None if part.nodal is None else complex_part(part.nodal),
         to_nodal=None if part.to_nodal is None else real_matrix(part.to_nodal),
-        entries=None if part.entries is None else (2 * part.entries[:, None] + [0, 1]).ravel(),  # type: ignore[arg-type]
+        entries=None if part.entries is None else (2 * part.entries[:, None] + [0, 1]).ravel(),
     )
 
 

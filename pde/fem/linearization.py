@@ -64,9 +64,10 @@ class ProblemLinearization:
         """Return `some` rows of J for outputs without m, given their adjoint states."""
         with self._snapshot.restored():
             rows = self._equations.weighted_coupling(self._x, self._given, adjoints)
-        if (moved := self._boundary_by_m) is None:
+        moved, direct = self._boundary_by_m, self._outputs[1]
+        if moved is None or direct is None:
             return rows
-        return rows + adjoints.T @ (self._tangent.matrix @ moved) + self._outputs[1][some]
+        return rows + adjoints.T @ (self._tangent.matrix @ moved) + direct[some]
 
     @cached_property
     def _outputs(self) -> tuple[sparse.csr_array, sparse.csr_array | None]:

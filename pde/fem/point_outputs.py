@@ -40,7 +40,8 @@ class PointOutputs:
         cells: np.ndarray,
         places: np.ndarray,
     ) -> None:
-        self._mesh, self._cells, self._places = variables.state.space.mesh, cells, places
+        self._mesh: Any = variables.state.space.mesh
+        self._cells, self._places = cells, places
         lowered = [_on_reference_cell(one) for one in expressions]
         changing = {variables.real_u, *variables.parameters.functions}
         self._formula = formula = Formula(

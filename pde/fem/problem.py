@@ -205,8 +205,8 @@ class Problem(WeakFormProblem):
             if self._continuation is None or self._equations.is_affine:
                 raise
 
-        def on_the_way(m: np.ndarray, *others: Any) -> tuple[np.ndarray, Tangent]:
-            return self._newton(Given(m, affine_value(self._boundary.at(), m)), *others, None)
+        def on_the_way(m: np.ndarray, x: Any, own: SolverSettings) -> tuple[np.ndarray, Tangent]:
+            return self._newton(Given(m, affine_value(self._boundary.at(), m)), x, own, None)
 
         return self._continuation.follow(on_the_way, given.m, settings)
 
