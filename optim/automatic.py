@@ -17,8 +17,8 @@ class AutoNGN(Composed):
     `SOAP`'s. A group's `lr` is 1, and multiplies that group's steps.
 
     >>> x = torch.ones(3, 4, requires_grad=True)
-    >>> optimizer = AutoNGN([x], total_steps=100)
-    >>> for _ in range(100):
+    >>> optimizer = AutoNGN([x], total_steps=200)
+    >>> for _ in range(200):
     ...     optimizer.zero_grad()
     ...     loss = optimizer.backward((x - 3).square().sum())
     ...     _ = optimizer.step()

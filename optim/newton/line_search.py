@@ -31,7 +31,8 @@ class Armijo:
 
     >>> import torch
     >>> from dinokit.optim import minimize
-    >>> minimize(lambda x: x.cosh().sum(), torch.ones(2), line_search=Armijo(0.3, 0.8)).converged
+    >>> search = Armijo(slope=0.3, factor=0.8)
+    >>> minimize(lambda x: x.cosh().sum(), torch.ones(2), line_search=search).converged
     True
     """
 
