@@ -33,10 +33,10 @@ def _prodigy(
     betas: tuple[float, float] = (0.9, 0.999),
     weight_decay: float = 0.0,
 ) -> Optimizer:
-    """`lr` is `d_coef`, the setting that its authors say to tune."""
+    """`lr` is `d_coef`, the setting that its authors say to tune. The schedule has a warm-up."""
     from prodigyopt import Prodigy
 
-    return Prodigy(params, betas=betas, weight_decay=weight_decay, d_coef=lr)
+    return Prodigy(params, betas=betas, weight_decay=weight_decay, d_coef=lr, safeguard_warmup=True)
 
 
 CONTENDERS = CATALOGUE | {
