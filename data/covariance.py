@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 _FOLDS, _ENOUGH = 8, 256
-_PRODUCTS, _ALONE, _CAUTION = 256, 0.2, 3
+_PRODUCTS, _ALONE, _CAUTION = 256, 0.2, 5
 
 
 class Scatter(NamedTuple):
