@@ -18,7 +18,7 @@ from dinokit.operators.inference.surrogate import Surrogate
 from dinokit.operators.operator import Operator
 from dinokit.operators.training.refining import Refinement
 
-_GOOD_GAP, _USELESS_GAP, _LEAST_GAIN = 0.6, 3.0, 0.85
+_GOOD_GAP, _USELESS_GAP, _LEAST_GAIN = 0.6, 1.5, 0.85
 _PROBES, _ROUNDS, _STEPS = 24, 5, 400
 
 
@@ -53,8 +53,11 @@ class Adaptation:
         gaps = [round(gap, 3) if math.isfinite(gap) else None for gap in self._gaps]
         return {"refinement_solves": self._refinement.solves, "operator_gaps": gaps}
 
-    def run(self, budget: int) -> DirectChains | None:
-        """Return tuned chains on the best operator, or None if even that would not help."""
+    def run(self, budget: int, *, insist: bool) -> DirectChains | None:
+        """Return tuned chains on the best operator, or None if even that would not help.
+
+        With `insist`, it returns chains in any case.
+        """
         refinement, truth, chains = self._refinement, self._truth.truth, None
         white = self._laplace_draws(_PROBES)
         best = self._measured(self._misfit(refinement.operator), white, truth.outputs(white))
@@ -73,7 +76,7 @@ class Adaptation:
         if self.improved is not None:
             self.improved.held_out = joined(self.improved.held_out, local)
         self.gap = best.gap
-        if best.gap > _USELESS_GAP:
+        if best.gap > _USELESS_GAP and not insist:
             return None
         return self._chains(best.misfit, "Tuning on the operator")
 

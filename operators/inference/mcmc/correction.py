@@ -7,14 +7,16 @@ import numpy as np
 from dinokit.operators.inference.gauss_newton import Minimum
 from dinokit.operators.inference.misfit import SurrogateMisfit
 
+_DEVIATIONS_IN_A_MEDIAN = 1.48
+
 
 class Corrected(NamedTuple):
     """A surrogate's misfit, and how far its residual stays from the true one."""
 
     misfit: SurrogateMisfit
     gap: float
-    """The median length of the difference, in standard deviations of the noise. The misfit's error
-    varies by about as much, so a gap of 1 lets half of the proposals pass, and one of 3 few."""
+    """The median length of the difference, in standard deviations of the noise. Where the misfit's
+    error varies by more than that, it is that spread. At 1, half of the proposals pass."""
 
 
 def correct(misfit: SurrogateMisfit, at: Minimum, white: np.ndarray, q: np.ndarray) -> Corrected:
@@ -36,5 +38,8 @@ def correct(misfit: SurrogateMisfit, at: Minimum, white: np.ndarray, q: np.ndarr
         linear *= np.clip(np.vdot(terms, errors) / max(np.vdot(terms, terms), 1e-300), 0, 1)
         errors = errors - x @ linear.T
     offset = np.median(errors, axis=0)
-    gap = float(np.median(np.linalg.norm(errors - offset, axis=1)))
+    left = errors - offset
+    misses = (left * (true[usable] - left / 2)).sum(axis=1)
+    spread = _DEVIATIONS_IN_A_MEDIAN * np.median(np.abs(misses - np.median(misses)))
+    gap = float(max(spread, np.median(np.linalg.norm(left, axis=1))))
     return Corrected(misfit.corrected(offset, linear), gap)

@@ -53,12 +53,12 @@ def run_mcmc(
         adaptation = Adaptation(
             operator, misfit, modes, kind, lengths.chains, device, rng, progress
         )
-        inner = adaptation.run(budget if s.solves is None else s.solves)
+        inner = adaptation.run(budget if s.solves is None else s.solves, insist=bool(s.subchain))
         summary |= adaptation.summary() | {"operator_helped": inner is not None}
         improved = adaptation.improved
         if inner is not None:
             # The wider the gap, the shorter the moves that pass.
-            draws = s.draws or round(lengths.draws * max(1.0, adaptation.gap**2))
+            draws = s.draws or round(lengths.draws * np.clip(adaptation.gap, 1, 2) ** 2)
             lengths = lengths._replace(draws=draws)
             summary["subchain"] = subchain = s.subchain or kind.subchain
             chains = DelayedChains(inner, misfit, modes[0].x, subchain, rng)
