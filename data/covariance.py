@@ -60,7 +60,8 @@ def with_finer_directions(scatter: Scatter, rows: np.ndarray) -> Scatter:
     mixtures = rng.standard_normal((2, _PRODUCTS, len(rows))) @ (rows - scatter.mean)
     products = _unit_columns(_unit_columns(mixtures[0]) * _unit_columns(mixtures[1]))
     products[::2] = _unit_columns(products[::2] * np.roll(products[1::2], 1, axis=0)) / 2**0.5
-    explained, alone = np.square(scatter.factor).sum(axis=1), _ALONE * scatter.unexplained
+    alone = max(_ALONE, 2 / len(rows)) * scatter.unexplained  # Very few rows have few products.
+    explained = np.square(scatter.factor).sum(axis=1)
     total = explained + scatter.unexplained
     kept = np.mean(explained[total > 0] / total[total > 0]) ** _CAUTION if total.any() else 1.0
     finer = _unit_columns(products) * np.sqrt(total - kept * explained - alone)
