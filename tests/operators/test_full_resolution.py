@@ -28,7 +28,7 @@ from dinokit.operators.training.choosing import choose_architecture
 from dinokit.pde import generate
 
 QUICK = {"width": 8, "depth": 1, "modes": 3, "epochs": 8, "batch_size": 4, "device": "cpu"}
-QUICK |= {"precision": "float32", "validation_samples": 2}
+QUICK |= {"precision": "float32", "validation_samples": 2, "lr": 0.02}
 SKEWS = {"spectral": 0.0, "attention": 0.05}
 
 

@@ -12,7 +12,8 @@ from dinokit.pde import generate
 
 QUICK = {"recipe": "fast", "width": 16, "depth": 1, "epochs": 15, "precision": "float32"}
 QUICK |= {"device": "cpu"}
-NETWORKS = {"residual": {}, "spectral": {"width": 8, "modes": 4, "epochs": 4, "batch_size": 4}}
+NETWORKS = {"residual": {}, "spectral": {"width": 8, "modes": 4, "epochs": 4, "lr": 0.02}}
+NETWORKS["spectral"]["batch_size"] = 4
 
 
 @pytest.fixture(scope="module")
