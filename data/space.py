@@ -4,7 +4,7 @@ from __future__ import annotations  # Or the dataclasses would load scipy.sparse
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -289,7 +289,7 @@ class Space:
             )
         return {part.name: vectors[..., part.entries] for part in self.parts}
 
-    def join(self, values: dict[str, ArrayLike]) -> np.ndarray:
+    def join(self, values: Mapping[str, ArrayLike]) -> np.ndarray:
         """Undo `split`. One number stands for all of a part's values."""
         if missing := [name for name in self.names if name not in values]:
             raise InputError(f"The part {missing[0]} has no values. Give each of {self.names}.")

@@ -60,9 +60,8 @@ def lumped(part: Part) -> np.ndarray:
 def _between(old: Part, new: Part, project: bool, only_fields: bool) -> scipy.sparse.csr_array:
     if _alone(old).difference(_alone(new)) is None:
         return scipy.sparse.eye_array(old.size, format="csr")
-    same_times = np.shape(old.times) == np.shape(new.times) and (
-        old.times is None or np.allclose(old.times, new.times, 1e-6, 0)  # type: ignore[arg-type]
-    )
+    ours, theirs = (np.empty(0) if part.times is None else part.times for part in (old, new))
+    same_times = ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-6, 0)
     if not same_times or (old.experiments, (old.nodal or old).components) != (
         new.experiments,
         new.components,

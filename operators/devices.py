@@ -59,7 +59,8 @@ def device_for(operator: Any, rows: int) -> torch.device:
 
 def exact_dtype(device: torch.device) -> torch.dtype:
     """Return the cheapest type whose products keep 7 digits. With TF32 on, float32's keep 3."""
-    is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    backend: Any = torch.backends.mkldnn  # The module's class adds `matmul`.
+    is_exact = backend.matmul.fp32_precision in ("none", "ieee")
     return torch.float32 if is_exact and device.type == "cpu" else torch.float64
 
 

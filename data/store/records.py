@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy
@@ -77,8 +77,8 @@ def pack(tree: Mapping[str, Any]) -> tuple[str, dict[str, np.ndarray]]:
             return value.item()
         if isinstance(value, str | int | float | None):
             return value
-        kind = cast(Any, vars(type(value)).get("stored_as", type(value)))
-        if _KINDS.get(kind.__name__) is not kind:
+        kind: Any = vars(type(value)).get("stored_as", type(value))
+        if kind not in _KINDS.values():
             raise NotStorableError(f"A {kind.__name__} cannot be stored.")
         keys = getattr(kind, "stored", None) or [field.name for field in dataclasses.fields(kind)]
         known = {key: item for key in keys if (item := getattr(value, key)) is not None}

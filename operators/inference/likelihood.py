@@ -74,7 +74,7 @@ def likelihood_of(observations: Any, noise: Any, outputs: Space | None, points: 
     noise = getattr(observations, "noise", None) if noise is None else _as_array(noise)
     if points is not None:
         matrix, space = _at_points(outputs, points)
-    values = _checked(_as_array(observations), space and space.size)
+    values = _checked(_as_array(observations), None if space is None else space.size)
     likelihood = Likelihood(values, noise_for(noise, values, space), matrix, space)
     if outputs is not None and likelihood.output_size != outputs.size:
         raise InputError(
@@ -119,7 +119,7 @@ def _at_points(outputs: Space | None, points: Any) -> tuple[Any, Space]:
         part, at = outputs[name], np.asarray(_as_array(given), dtype=np.float64)
         picks = scipy.sparse.eye_array(outputs.size, format="csr")[part.entries]
         blocks.append(part.interpolation(at) @ picks)
-        frames = {"times": part.times, "experiments": part.experiments}
+        frames: dict[str, Any] = {"times": part.times, "experiments": part.experiments}
         parts.append(Part(name, blocks[-1].shape[0], at, (part.nodal or part).components, **frames))
     return scipy.sparse.vstack(blocks, format="csr"), Space(parts)
 

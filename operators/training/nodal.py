@@ -63,5 +63,6 @@ def _by_channel(space: Space, values: np.ndarray) -> np.ndarray:
     """Replace the values of each channel of a field by their mean."""
     values = values.copy()
     for part in filter(is_spread_out, space):
-        values[entries] = values[entries := channels_of(part)].mean(axis=1, keepdims=True)
+        entries = channels_of(part)
+        values[entries] = values[entries].mean(axis=1, keepdims=True)
     return values

@@ -87,7 +87,7 @@ class TrainingSettings(Settings):
     def resolved(self, samples: int, *, has_jacobians: bool) -> TrainingSettings:
         """Fill in what the recipe chooses for so many training samples."""
         chosen = {"modes": 8} | _RECIPES[self.recipe]
-        kind = self.architecture or chosen["architecture"]
+        kind = self.architecture or str(chosen["architecture"])
         if kind not in NETWORKS and not names_function(kind):
             raise unknown_name("architecture", kind, [*NETWORKS, "fno"])
         if not has_jacobians:

@@ -173,7 +173,8 @@ class _Rotated:
 
 def _refresh(stack: Stack, precision: torch.dtype, c: Coefficients) -> None:
     """Turn the bases by one QR iteration, and with them all that is kept in their coordinates."""
-    held, turns = stack.held, []
+    held = stack.held
+    turns: list[Any] = []
     for side in _SIDES:
         if (covariance := held.get(f"{side}_covariance")) is None:
             turns.append(None)

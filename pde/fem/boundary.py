@@ -75,8 +75,12 @@ class _Values:
                 "A `profile` multiplies a part of the parameter. Name one as the value."
             )
         self.value: Any = (1.0 if profile is None else profile) if self.part else value
-        is_plain = callable(self.value) and not isinstance(self.value, fem.Function | fem.Constant)
-        self.space, self.varies = space, is_plain and required_arguments(self.value) == 2
+        self.space = space
+        self.varies = (
+            callable(self.value)
+            and not isinstance(self.value, fem.Function | fem.Constant)
+            and required_arguments(self.value) == 2
+        )
         inner, self.numbers = own_space(space)
         self._cells, self.function = cells, fem.Function(inner)
         try:

@@ -55,7 +55,11 @@ def form_digest(form: ufl.Form, names: Mapping[Any, str]) -> str:
 def _terminal(node: Any) -> str:
     if isinstance(node, classes.ScalarValue):
         return digest(np.array([node.value().real, node.value().imag], dtype=np.float64))
-    element = str(node.ufl_element()) if isinstance(node, classes.FormArgument) else None
+    element = (
+        str(node.ufl_element())
+        if isinstance(node, classes.Argument | classes.Coefficient)
+        else None
+    )
     shape = None if isinstance(node, classes.Label) else node.ufl_shape
     return digest(type(node).__name__, shape, element, *arrays_of(node))
 

@@ -62,7 +62,7 @@ class Numbering:
         self._weights = None
         if not space.ufl_element().is_mixed and space.element.interpolation_ident:
             linear = basix.ufl.element("P", space.mesh.basix_cell(), 1)
-            self._weights = linear.tabulate(0, space.element.interpolation_points)[0]
+            self._weights = np.asarray(linear.tabulate(0, space.element.interpolation_points))[0]
 
     def find(self, piece: Numbering) -> np.ndarray:
         """Return the number here of each degree of freedom of a rank's piece of the space."""

@@ -94,4 +94,4 @@ class StepEquations(Equations):
         super()._load(leading[0] * u + state, given)
         self._u_t.x.array[:] = leading[1] * u + rate
         if given is not self._loaded:
-            self._leading.value, self._loaded = leading, given
+            self._leading.value[:], self._loaded = leading, given

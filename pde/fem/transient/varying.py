@@ -30,10 +30,10 @@ class Clock:
 
     def set(self, time: float) -> None:
         """Give all of them their values at this time."""
-        self.t.value = time
+        self.t.value[...] = time
         for target, source in self._varying.items():
             if isinstance(target, fem.Function):
-                assign(target, lambda x, source=source: source(x, time))  # type: ignore[misc]
+                assign(target, lambda x, source=source: source(x, time))
                 continue
             value, shape = as_numbers(source(time), target.dtype), target.value.shape
             if value.shape not in ((), shape):
