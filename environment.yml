@@ -41,7 +41,6 @@ dependencies:
   - pytest-xdist
   - hypothesis
   - ruff
-  - mypy
   # The manual
   - sphinx
   - myst-parser
@@ -69,3 +68,4 @@ dependencies:
       - tensorboard
       - umbridge
       - vtk
+      - mypy # conda-forge lags behind

@@ -62,7 +62,9 @@ def load_models(
     first, truth = _load(model, correct, settings, reserved, device, network)
     about = describe(first)
     about = theirs if truth is not None and (theirs := describe(truth)).parameters else about
-    return Models(first, truth, prior and _fit_prior(prior, about), read_known(known, about))
+    return Models(
+        first, truth, _fit_prior(prior, about) if prior else None, read_known(known, about)
+    )
 
 
 def _load(

@@ -40,7 +40,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def read_settings(
-    config: Path | None, assignments: list[str] | None, *, flag: str = "--set", **flags: Any
+    config: Path | None, assignments: list[str] | None, flag: str = "--set", /, **flags: Any
 ) -> dict[str, Any]:
     """Merge a TOML file, then `--set`, then the flags that were given."""
     from dinokit.data import InputError

@@ -99,7 +99,7 @@ def predict_in_batches(
         far += (start + np.flatnonzero(flagged := distances > FAR)).tolist()
         derivatives = None if rows is None else rows.numpy(force=True)
         outputs = q.numpy(force=True)
-        widths = bars and bars(m, outputs).astype(outputs.dtype)
+        widths = None if bars is None else bars(m, outputs).astype(outputs.dtype)
         yield Prediction(outputs, derivatives, distances, flagged, widths)
     if operator is not None and bars is None:
         _log.warning(

@@ -41,7 +41,7 @@ def generate(
         "seed": seed,
         "coarse_samples": coarse_samples,
     }
-    cheap = options.read_settings(None, coarse, flag="--coarse") or None
+    cheap = options.read_settings(None, coarse, "--coarse") or None
     make_dataset(problem, out, options.read_settings(config, set_, coarse=cheap, **flags))
 
 

@@ -38,4 +38,6 @@ def serve(
     loaded = models.load_models(
         model, None, rest, kind.model_fields, device=device, network=network
     )
-    serving.serve(loaded.operator or loaded.truth, ready=announce, **own)
+    served = loaded.operator or loaded.truth
+    assert served is not None
+    serving.serve(served, ready=announce, **own)

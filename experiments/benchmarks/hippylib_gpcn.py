@@ -24,7 +24,8 @@ def sample(model: Any, data: np.ndarray, noise: float, seconds: float) -> dict[s
     current.m.axpy(1.0, gaussian.mean)
     kernel.init_sample(current)
     entries = ((np.arange(_ENTRIES) + 0.5) / _ENTRIES * current.m.size()).astype(int)
-    start, tuned, rows = time.process_time(), 0, []
+    start, tuned = time.process_time(), 0
+    rows: list[np.ndarray] = []
     while (spent := time.process_time() - start) < seconds or len(rows) < 8:
         accepted = kernel.sample(current, proposed)
         if spent < _TUNING_SHARE * seconds:

@@ -49,8 +49,9 @@ def compare(root: Path, name: str, samples: int, *, quick: bool = False) -> Iter
 
         return float(_kept(folder / f"{kind}.json", work)["seconds"])
 
-    ours = solved("data", samples, **({"random_rows": 2} if quick else {}))
-    data = generate(problem, folder / "data", samples=test, **({"random_rows": 2} if quick else {}))
+    storage: dict[str, Any] = {"random_rows": 2} if quick else {}
+    ours = solved("data", samples, **storage)
+    data = generate(problem, folder / "data", samples=test, **storage)
 
     def trained() -> dict[str, Any]:
         shutil.rmtree(folder / "model", ignore_errors=True)

@@ -32,6 +32,14 @@ SOLVERS = {
 _prefixes = (f"plain{number}_" for number in itertools.count())
 
 
+def plain_newton(form: Any, u: fem.Function, conditions: list[Any], solver: str) -> Any:
+    """Return FEniCSx's own Newton solver, with one of the `SOLVERS`."""
+    options = SOLVERS[solver] | {"snes_rtol": 1e-8, "snes_error_if_not_converged": True}
+    return petsc.NonlinearProblem(
+        form, u, bcs=conditions, petsc_options_prefix=next(_prefixes), petsc_options=options
+    )
+
+
 class PlainFenicsx:
     """A steady problem's form in `NonlinearProblem`, then one block solve for all derivatives.
 
@@ -54,14 +62,7 @@ class PlainFenicsx:
         self._fixed = np.concatenate([[], *(one.dof_indices()[0] for one in conditions)]).astype(
             int
         )
-        options = SOLVERS[solver] | {"snes_rtol": 1e-8, "snes_error_if_not_converged": True}
-        self._newton = petsc.NonlinearProblem(
-            problem._form,
-            self._u,
-            bcs=conditions,
-            petsc_options_prefix=next(_prefixes),
-            petsc_options=options,
-        )
+        self._newton = plain_newton(problem._form, self._u, conditions, solver)
         self._load = fem.form(problem._form)
         self._slots = list(self._parameters.slots.values())
         self._forms = [fem.form(ufl.derivative(problem._form, s.function)) for s in self._slots]
@@ -81,7 +82,7 @@ class PlainFenicsx:
             u[:] = state
             for matrix, form in zip(matrices, self._forms, strict=True):
                 matrix.zeroEntries()
-                petsc.assemble_matrix(matrix, form).assemble()
+                petsc.assemble_matrix(matrix, form).assemble()  # type: ignore[arg-type]
         self.value = np.concatenate([self._observed(state) for state in states])
         return self
 
@@ -94,7 +95,7 @@ class PlainFenicsx:
 
     def jvp(self, dm: np.ndarray) -> np.ndarray:
         """Return J @ dm, for a block and a single experiment."""
-        loads = 0.0
+        loads: Any = 0.0
         for matrix, slot in zip(self._couplings[0], self._slots, strict=True):
             own, expansion = dm[slot.entries], slot.placed.expansion
             loads += _product(matrix.matMult, own if expansion is None else expansion @ own)

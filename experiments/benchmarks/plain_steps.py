@@ -8,7 +8,7 @@ from dolfinx import fem
 from dolfinx.fem import petsc
 from petsc4py import PETSc as _PETSc
 
-from dinokit.experiments.benchmarks.plain_fenicsx import newton_with_mumps
+from dinokit.experiments.benchmarks.plain_fenicsx import plain_newton
 from dinokit.pde import Sensors, TransientProblem
 from dinokit.pde.presets import constants
 
@@ -29,14 +29,14 @@ class PlainSteps:
         self._seed.interpolate(constants.tumor_seed)
         rate = (self._u - self._old) / float(times[1] - times[0])
         form = problem.residual(self._u, rate, self._m, ufl.TestFunction(space), None)
-        self._newton = newton_with_mumps(form, self._u, [], symmetric=True)
+        self._newton = plain_newton(form, self._u, [], "MUMPS Cholesky")
         self._by_old = petsc.assemble_matrix(fem.form(ufl.derivative(form, self._old)))
         self._by_old.assemble()
         self._coupling_form = fem.form(ufl.derivative(form, self._m))
         self._coupling = petsc.create_matrix(self._coupling_form)
         sensors: Any = Sensors(constants.square_sensors()).discretize(space).matrix
         self._observe = sensors.toarray()
-        self._observed = np.searchsorted(times, problem.outputs["q"].times).tolist()
+        self._observed = np.searchsorted(times, np.asarray(problem.outputs["q"].times)).tolist()
 
     def __call__(self, m: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return q and J."""

@@ -107,7 +107,8 @@ class _Arena:
     def __init__(self, name: Name, sweep: Sweep, options: Options, data: Path | None) -> None:
         self.name, self.size, self._sweep, self._seeds = name, _SIZES[name], sweep, options.seeds
         self._steps = max(2, round(options.length * self.size.steps))
-        chosen = self.size.options | {"batch_size": self.size.batch_size, "schedule": "cosine"}
+        chosen: dict[str, Any] = {"batch_size": self.size.batch_size, "schedule": "cosine"}
+        chosen = self.size.options | chosen
         self._settings = FitSettings(
             **{k: v for k, v in chosen.items() if k in FitSettings.model_fields}
         )
@@ -126,7 +127,8 @@ class _Arena:
 
     def tuned(self, optimizer: str, first: float, share: float = 1.0) -> list[Trial]:
         """Return the runs at the best rate, going on until both of its neighbours are worse."""
-        trials, best = [], first
+        trials: list[Trial] = []
+        best = first
         while rates := [lr for lr in _around(best) if not matching(trials, lr=lr)]:
             trials += self.runs(optimizer, rates, share)
             best = best_rate(by_rate(trials, "loss"))

@@ -70,9 +70,9 @@ class Controls:
         pairs = bounds if isinstance(bounds, Mapping) else {None: bounds}
         lower, upper = self.lower.copy(), self.upper.copy()
         for name, pair in pairs.items():
-            at = np.arange(len(lower)) if name is None else self.space[name].entries
-            for end, given in zip((lower, upper), _pair(pair, len(at)), strict=True):
-                end[at] = np.where(np.isinf(given) & only_within, end[at], given)
+            own = np.arange(len(lower)) if name is None else self.space[name].entries
+            for end, given in zip((lower, upper), _pair(pair, len(own)), strict=True):
+                end[own] = np.where(np.isinf(given) & only_within, end[own], given)
         if (lower > upper).any() or (lower == upper).all():
             at = np.argmax(lower - upper)
             raise InputError(

@@ -45,7 +45,7 @@ class OperatorFeatures:
         for part in outputs:
             block = norm_root(outputs, part) @ decoder
             is_long = part.is_field and not scipy.sparse.issparse(block)
-            blocks.append(np.linalg.qr(block, mode="r") if is_long else block)
+            blocks.append(np.asarray(np.linalg.qr(block, mode="r")) if is_long else block)
         self.at_once = self._map.at_once
         self.sizes = [block.shape[0] for block in blocks]
         self._matrix = (scipy.sparse.vstack if scipy.sparse.issparse(decoder) else np.vstack)(

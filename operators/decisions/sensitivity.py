@@ -194,7 +194,7 @@ def _maps(
 
     It is scaled to the change of the output if the whole field acted as that point does.
     """
-    mass = sum(parameters.inner_product_of(part) for part in parameters).tocsc()  # type: ignore[attr-defined]
+    mass = sum(parameters.inner_product_of(part) for part in parameters).tocsc()
     volumes = parameters.join({part.name: _volume(part) for part in parameters})
     to_density, latent = scipy.sparse.linalg.splu(mass).solve, prior.latent
     owners = np.repeat(np.arange(len(features.sizes)), np.minimum(features.sizes, _MIXES))
@@ -209,7 +209,7 @@ def _maps(
             values.append(found[0])
         report(done + 1)
     require_most(np.array(usable), "among the prior's draws")
-    starts = np.cumsum(features.sizes) - features.sizes
+    starts = np.cumsum([0, *features.sizes[:-1]], dtype=np.int64)
     variances = np.add.reduceat(np.var(values, axis=0, ddof=1), starts)[:, None]
     spread = (latent if prior.is_smooth else prior.gaussian).deviations * volumes
     return spread * np.sqrt(squares / len(values) / np.where(variances > 0, variances, np.inf))

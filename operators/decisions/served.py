@@ -18,9 +18,9 @@ def served_models(model: Operator | Model, name: str) -> list[Served]:
     models, solver = Models(model, None, None), _Solver(model)
     inputs, outputs = models.parameter_size, models.output_size
     if inputs is None or outputs is None:
-        if getattr(model, "prior", None) is None:
+        if (prior := getattr(model, "prior", None)) is None:
             raise InputError("The model's sizes are unknown. Give it a prior, or `describe()`.")
-        m = np.asarray(model.prior.sample(np.random.default_rng(0)))  # type: ignore[union-attr]
+        m = np.asarray(prior.sample(np.random.default_rng(0)))
         inputs, outputs = len(m), len(solver.at(m).value)
     about = models.description.sized(inputs, outputs)
     found = [Served(name, solver, Space([Part("m", inputs)]), Space([Part("q", outputs)]))]

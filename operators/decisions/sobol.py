@@ -17,7 +17,7 @@ REPLICATES = 8
 class Sums(NamedTuple):
     """For each replicate and feature: sums over its usable pairs, about a common shift."""
 
-    count: np.ndarray
+    pairs: np.ndarray
     values: np.ndarray
     squares: np.ndarray
     crossed: np.ndarray

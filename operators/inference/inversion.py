@@ -187,7 +187,7 @@ class Inversion:
         return TrueMisfit(Truth(self._nodal, prior, likelihood.output_size), likelihood)
 
     def _operator_error(self, given: Likelihood) -> Scatter | None:
-        return self._errors and self._errors.scatter(given.matrix, given.is_plausible)
+        return self._errors.scatter(given.matrix, given.is_plausible) if self._errors else None
 
     def _find_modes(
         self, given: Likelihood, s: InferenceSettings, rng: np.random.Generator, summary: Any
@@ -208,7 +208,7 @@ class Inversion:
                 if models.truth is None:
                     raise
         if models.truth is not None:
-            misfit = self._misfit(given, self._smooth)  # type: ignore[assignment]
+            misfit = self._misfit(given, self._smooth)
             assert misfit is not None
             modes, search = _search(misfit, hints, s, rng)
             summary["true_steps"] = search.steps

@@ -155,7 +155,8 @@ def _draw(
     operator = models.operator
     assert operator is not None
     sample, basis = _sampler(models), operator.input_basis
-    surrogate = models.prior and Surrogate(operator, models.prior, device=torch.device("cpu"))
+    prior, cpu = models.prior, torch.device("cpu")
+    surrogate = None if prior is None else Surrogate(operator, prior, device=cpu)
     for start in range(0, count, _ROWS_AT_ONCE):
         size = min(_ROWS_AT_ONCE, count - start)
         if surrogate is None:

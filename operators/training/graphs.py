@@ -103,7 +103,7 @@ class GraphedSteps:
 
     def _capture(self, arguments: Tensors) -> _Captured:
         inputs, graph = self._sent(arguments), torch.cuda.CUDAGraph()
-        recording = self._composed and Recording(self._composed, self._device)
+        recording = Recording(self._composed, self._device) if self._composed else None
         self._optimizer.zero_grad()
         with (
             recording.capturing() if recording else contextlib.nullcontext(),

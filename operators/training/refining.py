@@ -179,7 +179,8 @@ class Refinement:
             narrowing = rows.new_zeros(0, z.shape[1])
         else:
             matrix = self._weights @ operator.output_basis.decoder
-            matrix = np.linalg.qr(matrix, mode="r") if len(matrix) > y.shape[1] else matrix
+            if len(matrix) > y.shape[1]:
+                matrix = np.asarray(np.linalg.qr(matrix, mode="r"))
             left, narrowing = torch.tensor(matrix.T).to(y), _narrowing(rows)
             _refit_affine(operator.reduced, z, y, rows, directions)
 

@@ -65,7 +65,7 @@ class Sampler:
     header: Header
     settings: GenerationSettings
     seed: int
-    supplied: LazyArray | None = None
+    supplied: LazyArray | np.ndarray | None = None
     pilot: bool = False
     """Pilot samples fit the bases, and so are kept apart from all that may become test samples."""
     measures_norms: bool = True

@@ -116,7 +116,7 @@ class TransientLinearization:
     def _tangents(self, dm: Any) -> np.ndarray:
         run, readings = self._run, self._readings
         dq = np.zeros((readings.size, dm.shape[1]))
-        groups = [
+        groups: list[tuple[Any, Any, list[Any]]] = [
             (at, _dense(dm[:, at]), [None] * run.width) for at in _groups(np.zeros(dm.shape[1]))
         ]
         steps = self._checkpoints.forwards(int(readings.step_of_row.max()))
