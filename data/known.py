@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +18,9 @@ def given_parts(prior: Prior, space: Space, known: Mapping[str, ArrayLike]) -> P
     """Return the prior of the whole parameter when the parts `known` have these values."""
     if not known:
         return prior
-    values = {space[name].name: finite_numbers(v, f"known {name}") for name, v in known.items()}
+    values: dict[str, Any] = {
+        space[name].name: finite_numbers(v, f"known {name}") for name, v in known.items()
+    }
     if set(values) == set(space.names):
         raise InputError("Every part of the parameter is known. For its outputs, use `predict`.")
     whole = space.join(
