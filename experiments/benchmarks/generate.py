@@ -42,9 +42,9 @@ CASES = (
     Case("hyperelasticity", 24, 1000),
     Case("zones", 32, 5000),
     Case("tomography", 32, 1000),
-    Case("helmholtz", 100, 1000),
+    Case("helmholtz", 100, 500),
     Case("darcy", 84, 1000),
-    Case("control", 64, 1000),
+    Case("control", 64, 500),
     Case(f"{problems.__file__}:stokes", 40, 1000),
     Case(f"{problems.__file__}:cube", 46, 12, ("MUMPS Cholesky", "CG, hypre", "CG, GAMG"), 1),
 )
