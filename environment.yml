@@ -68,4 +68,6 @@ dependencies:
       - tensorboard
       - umbridge
       - vtk
+      - jax
+      - optax
       - mypy # conda-forge lags behind

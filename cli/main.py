@@ -26,6 +26,8 @@ _EXTRA_OF = {
         "timm",
         "schedulefree",
         "prodigyopt",
+        "jax",
+        "optax",
     ),
     "pde": ("numba", "llvmlite", "sksparse", "netCDF4", "requests"),
     "cli": (

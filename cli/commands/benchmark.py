@@ -12,19 +12,10 @@ from dinokit.cli import options
 from dinokit.cli.output.display import say, show_rows
 
 _NAMES = (
-    *(
-        "generate",
-        "scaling",
-        "step",
-        "train",
-        "accuracy",
-        "optimizers",
-        "infer",
-        "posteriors",
-        "sizes",
-    ),
-    *("operators", "update", "curvature", "newton"),
-    *("control", "design"),
+    *("generate", "scaling", "sizes"),
+    *("step", "jax", "train", "accuracy", "operators", "optimizers"),
+    *("infer", "posteriors", "control", "design"),
+    *("update", "curvature", "newton"),
 )
 
 

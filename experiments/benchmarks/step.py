@@ -28,7 +28,7 @@ def run(*, quick: bool = False, device: str = "cpu") -> list[Row]:
     steps["vmap(vjp)", _SKETCHED, "float32"] = plain_step(device, sketched=True, quick=quick)
     for precision in ["float32", *["bfloat16"] * has_bfloat16(choose_device(device))]:
         for jacobian, loss in ((_WHOLE, "whole"), (_SKETCHED, "sketched")):
-            settings = _paper(quick).replace(jacobian_loss=loss, precision=precision)
+            settings = paper_settings(quick).replace(jacobian_loss=loss, precision=precision)
             steps["dinokit", jacobian, precision] = _our_step(settings, device)
     timed = {str(key): waiting(step, device) for key, step in steps.items()}
     seconds = median_seconds(timed, rounds=1 if quick else 30, warmup=1 if quick else 3)
@@ -49,7 +49,7 @@ def run(*, quick: bool = False, device: str = "cpu") -> list[Row]:
 
 def plain_step(device: str, *, sketched: bool = False, quick: bool = False) -> Callable[[], object]:
     """Return a step of the paper's recipe, written with `torch.func` and fused Adam."""
-    operator, samples = _problem(_paper(quick), device)
+    operator, samples = paper_problem(paper_settings(quick), device)
     mlp = copy.deepcopy(operator.reduced.network)
     hidden = [
         part for layer in mlp.get_submodule("hidden").children() for part in (layer, nn.GELU())
@@ -77,21 +77,25 @@ def plain_step(device: str, *, sketched: bool = False, quick: bool = False) -> C
 
 
 def _our_step(settings: TrainingSettings, device: str) -> Callable[[], object]:
-    stepper = Stepper(*_problem(settings, device), settings, Processes(choose_device(device)))
+    stepper = Stepper(*paper_problem(settings, device), settings, Processes(choose_device(device)))
     return lambda: stepper(torch.randint(_SAMPLES, (32,)), 0)
 
 
-def _paper(quick: bool) -> TrainingSettings:
+def paper_settings(quick: bool) -> TrainingSettings:
+    """Return the paper's recipe, or a narrow copy."""
     settings = TrainingSettings(recipe="paper", width=16 if quick else None, directions=_DIRECTIONS)
     return settings.resolved(_SAMPLES, has_jacobians=True)
 
 
-def _problem(settings: TrainingSettings, device: str) -> tuple[Operator, Samples]:
+def paper_problem(
+    settings: TrainingSettings, device: str, count: int = _SAMPLES
+) -> tuple[Operator, Samples]:
+    """Return a new operator of the paper's sizes, and random samples for it."""
     torch.manual_seed(0)
     bases = (Basis(np.eye(n), np.eye(n), np.zeros(n), np.ones(n)) for n in (_INPUTS, _OUTPUTS))
     operator = Operator(
         choose_network(settings, None), Spaces(Description().sized(_INPUTS, _OUTPUTS), *bases)
     )
     shapes = (_INPUTS,), (_OUTPUTS,), (_OUTPUTS, _INPUTS)
-    samples = Samples(*(torch.randn(_SAMPLES, *shape) for shape in shapes))
+    samples = Samples(*(torch.randn(count, *shape) for shape in shapes))
     return operator.to(device), samples.to(device)

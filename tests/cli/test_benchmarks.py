@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from launch import DINOKIT, run
+
 
 @pytest.mark.parametrize(
     ("name", "column"),
@@ -27,6 +29,15 @@ def test_a_benchmark_runs_at_its_quick_size(command, name, column):
     assert min(values) > 0
     tolerance = 1e-5 if name == "infer" else 1e-6  # Operators work in float32.
     assert all(row.get("Jacobians differ by", 0) < tolerance for row in rows)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_jax_trains_on_the_same_loss(device):
+    # In a process of its own, since JAX's threads would make this one unsafe to fork.
+    printed = run(*DINOKIT, "benchmark", "jax", "--quick", "--device", device, "--json").succeeded()
+    rows = json.loads(printed.out)
+    assert min(row["against a jitted step"] for row in rows) > 0
+    assert rows[0]["losses differ by"] < (1e-5 if device == "cpu" else 1e-3)
 
 
 @pytest.mark.cuda
