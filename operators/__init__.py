@@ -82,3 +82,7 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__, dict.fromkeys(["Server", "ServerSettings", "serve"], ".decisions.serving")
 )
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -25,7 +25,7 @@ def sample(model: Any, data: np.ndarray, noise: float, seconds: float) -> dict[s
     kernel.init_sample(current)
     entries = ((np.arange(_ENTRIES) + 0.5) / _ENTRIES * current.m.size()).astype(int)
     start, tuned = time.process_time(), 0
-    rows: list[np.ndarray] = []
+    rows: list[list[float]] = []
     while (spent := time.process_time() - start) < seconds or len(rows) < 8:
         accepted = kernel.sample(current, proposed)
         if spent < _TUNING_SHARE * seconds:

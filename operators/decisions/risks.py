@@ -1,6 +1,7 @@
 """Measures of risk, each one number for the distribution of an objective."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -83,7 +84,7 @@ class Chance:
         return (values <= 0).astype(np.float64)
 
 
-_RISKS = {
+_RISKS: dict[str, tuple[Callable[..., Risk], str]] = {
     "mean": (MeanVariance, "mean"),
     "mean-variance": (MeanVariance, "mean-variance:WEIGHT"),
     "cvar": (CVaR, "cvar:LEVEL"),

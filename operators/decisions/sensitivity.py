@@ -194,7 +194,7 @@ def _maps(
 
     It is scaled to the change of the output if the whole field acted as that point does.
     """
-    mass = sum(parameters.inner_product_of(part) for part in parameters).tocsc()
+    mass = scipy.sparse.csc_array(sum(parameters.inner_product_of(part) for part in parameters))
     volumes = parameters.join({part.name: _volume(part) for part in parameters})
     to_density, latent = scipy.sparse.linalg.splu(mass).solve, prior.latent
     owners = np.repeat(np.arange(len(features.sizes)), np.minimum(features.sizes, _MIXES))

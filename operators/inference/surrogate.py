@@ -84,8 +84,8 @@ class Surrogate:
         """Return z, y and `directions @ dy/dx` at one point, for directions (k, rank)."""
         dtype, z = dtype or self.dtype, self.inputs(self.tensor(x[None]))
         found = self._network(dtype)(z.to(dtype), self.tensor(directions).to(dtype)[None])
-        z, y, rows = (part[0].double().numpy(force=True) for part in (z, *found))
-        return z, y, self.pull_back(x, rows)
+        inputs, y, rows = (part[0].double().numpy(force=True) for part in (z, *found))
+        return inputs, y, self.pull_back(x, rows)
 
     def pull_back(self, x: np.ndarray, gradients: np.ndarray) -> np.ndarray:
         """Turn gradients with respect to z into gradients with respect to x."""

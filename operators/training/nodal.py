@@ -19,7 +19,7 @@ def nodal_bases(data: Dataset) -> tuple[Basis, Basis]:
         squares = sum(np.square(rows - mean).sum(axis=0) for rows in m.blocks()) / len(m)
     else:
         mean, squares = about.spread.mean, about.spread.deviations**2
-    deviations = np.sqrt(_by_channel(about.parameters, squares))
+    deviations = np.sqrt(_by_channel(about.parameters, np.asarray(squares)))
     factors = _root_shares(about.parameters) / np.where(deviations > 0, deviations, 1.0)
     inputs = _diagonal(factors, mean, about.logarithmic)
 

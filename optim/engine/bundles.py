@@ -94,7 +94,7 @@ class Layout:
 
 
 def _sort_alike(bundles: Sequence[Bundle]) -> list[list[Bundle]]:
-    alike: dict[Hashable, list[Bundle]] = defaultdict(list)
+    alike: dict[tuple[object, ...], list[Bundle]] = defaultdict(list)
     for each in bundles:
         counts = each.states[0]["step"], each.states[0]["samples"]
         kind = type(each), each.params[0].dtype, each.device, each.shards

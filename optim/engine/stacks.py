@@ -94,7 +94,8 @@ class Stack(Bundle):
         arrays = Arrays(
             weights.view(-1), directions.reshape(-1), displacement=self.flat("displacement")
         )
-        needed = {name: c[name] for name in ("momentum", "size", "decay", "healthy") if name in c}
+        names: tuple[str, ...] = "momentum", "size", "decay", "healthy"
+        needed = {name: c[name] for name in names if name in c}
         Passes(KernelOptions(), needed, [arrays], compiled).move()
         parts = zip(weights.split(self._counts), self.params, strict=True)
         torch_private.copy_each(self.params, [self.tile.join(part, p) for part, p in parts])

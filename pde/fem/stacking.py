@@ -40,7 +40,7 @@ class Stacked:
         w = directions(w, len(self.value))
         rows = w.reshape(len(self.experiments), -1, *w.shape[1:])
         pairs = zip(self._members, self._places, strict=True)
-        return sum(one.vjp(np.concatenate(rows[at])) for one, at in pairs)
+        return np.asarray(sum(one.vjp(np.concatenate(rows[at])) for one, at in pairs))
 
     def jacobian(self) -> np.ndarray:
         """Return J, (dQ, dM)."""

@@ -60,7 +60,7 @@ class VectorFormatter(Formatter):
         """Return the definitions that all text formatted so far needs."""
         return _PRELUDE + "".join(_define(*function) for function in self._functions.items())
 
-    def __call__(self, node: Any) -> str:
+    def __call__(self, node: Any) -> str:  # type: ignore[override]
         """Return a node as C."""
         match node:
             case lnodes.VariableDecl() if node.symbol.dtype == lnodes.DataType.BOOL:
