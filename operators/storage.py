@@ -42,7 +42,13 @@ def load_operator(
     """Load a model file, a checkpoint or a training folder's model, in float32 and eval mode.
 
     A file holds no code. For a network of your own, pass it, or the function that built it, again.
-    The result lies on `device`. `save_operator` has an example.
+    The result lies on `device`.
+
+        >>> from dinokit.operators import train
+        >>> m = np.random.default_rng(0).standard_normal((20, 3))
+        >>> _ = train({"parameters": m, "outputs": m[:, :2]}, "small-model", epochs=1)
+        >>> load_operator("small-model")(m).shape
+        torch.Size([20, 2])
     """
     file = model_path(Path(path))
     with torch.inference_mode(False):

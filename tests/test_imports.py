@@ -33,7 +33,7 @@ PACKAGE_OF = {
 INSTALLED_BY = {
     "cli": ("cli", {"torch"}),
     "data": ("data", {"gmsh", "netCDF4"}),
-    "experiments": ("experiments", {*FENICSX, "hippylib"}),
+    "experiments": ("experiments", {*FENICSX, "hippylib", "mpi4py"}),
     "operators": ("operators", {"onnxruntime"}),
     "optim": ("optim", set()),
     "pde": ("pde", {*FENICSX, "hippylib", "gmsh"}),

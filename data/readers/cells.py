@@ -71,6 +71,9 @@ def _of_text(path: Path) -> list[Row]:
     common = (mark for mark in "\t;|, " if 2 * sum(mark in line for line in sample) > len(sample))
     if (separator := next(common, ",")) == " ":
         lines = [" ".join(line.split()) for line in lines]
+    longest = csv.field_size_limit()
+    if any(max(map(len, line.split(separator))) > longest for line in lines if len(line) > longest):
+        raise InputError(f"{path} is not a table: it has a cell of over {longest} characters.")
     reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
     rows, start = [], 0
     for cells in reader:

@@ -27,7 +27,7 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "NGN-M": NGNM,
     "NGN-M version 2": lambda params, lr: NGNM(params, lr, version=2),
     "NGN-D": NGND,
-    "SGDM": CONTENDERS["sgdm"].build,
+    "SGDM": CONTENDERS["sgdm"].make,
     "SGDM, undamped": lambda params, lr: torch.optim.SGD(params, lr, momentum=0.9),
 }
 _BLOW_UP = 1e100

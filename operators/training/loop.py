@@ -35,7 +35,14 @@ _LARGEST_GROWTH = 8
 
 
 class DivergedError(DinokitError):
-    """The loss has blown up."""
+    """The loss has blown up.
+
+    >>> from dinokit.operators import train
+    >>> m = torch.linspace(-1, 1, 20)[:, None].numpy()
+    >>> train({"parameters": m, "outputs": m**2}, optimizer="sgd", lr=1e9, epochs=9)
+    Traceback (most recent call last):
+    dinokit.operators.training.loop.DivergedError: Training diverged in epoch ...
+    """
 
 
 class Loop:

@@ -47,7 +47,13 @@ from dinokit.operators.training.split import Split, split_dataset, with_signatur
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """What `train` returns. Its example shows one."""
+    """What `train` returns.
+
+    >>> m = np.random.default_rng(0).standard_normal((20, 3))
+    >>> result = train({"parameters": m, "outputs": m[:, :2]}, epochs=2)
+    >>> len(result.history), len(result.test.indices)
+    (2, 2)
+    """
 
     operator: Operator
     history: list[Row]

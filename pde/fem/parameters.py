@@ -14,6 +14,7 @@ from dinokit.data import InputError, JointPrior, Prior, Space
 from dinokit.pde.fem.assembly import MatrixAssembler
 from dinokit.pde.fem.parameter_parts import ParameterPart, Placed, as_part, values_at_nodes
 from dinokit.pde.fem.pieces import is_used_by_component
+from dinokit.pde.fem.spaces import require_float64
 from dinokit.pde.fem.submeshes import entity_maps
 from dinokit.pde.linear.interface import Product, Submatrix
 
@@ -41,6 +42,7 @@ class Parameters:
                 raise InputError(
                     f"A part cannot be named {name!r}, since a form reads it as m.name."
                 )
+        require_float64(mesh)
         declared = [as_part(part) for part in parts.values()]
         placed = [part.place(mesh) for part in declared]
         starts = [0, *accumulate(one.size for one in placed)]

@@ -18,14 +18,19 @@ class ComplexValueError(InputError):
     """A complex value was given where only a real one fits."""
 
 
-def size_of(space: fem.FunctionSpace) -> int:
-    """Return the number of degrees of freedom on this rank, with those that others own."""
-    if space.mesh.geometry.x.dtype != np.float64 or dolfinx.default_scalar_type != np.float64:
+def require_float64(mesh: Any) -> None:
+    """Refuse a mesh or a build of FEniCSx in any other type."""
+    if mesh.geometry.x.dtype != np.float64 or dolfinx.default_scalar_type != np.float64:
         raise InputError(
-            f"The mesh is {space.mesh.geometry.x.dtype} and FEniCSx computes in "
+            f"The mesh is {mesh.geometry.x.dtype} and FEniCSx computes in "
             f"{np.dtype(dolfinx.default_scalar_type)}. Both must be float64: create the mesh with "
             "that dtype, and use a real, double-precision build of PETSc."
         )
+
+
+def size_of(space: fem.FunctionSpace) -> int:
+    """Return the number of degrees of freedom on this rank, with those that others own."""
+    require_float64(space.mesh)
     nodes = space.dofmap.index_map
     return int((nodes.size_local + nodes.num_ghosts) * space.dofmap.index_map_bs)
 

@@ -56,7 +56,7 @@ def write_bad_imports(folder):
         "newer": "unknown NPY version",
         "cut": "Is the file complete?",
         "nan": "jacobians of sample 0",
-        "old.mat": "-v7.3",
+        "old.mat": "truncated",
         "blob.txt": "is not a table",
     }
     return {f"import {source} --out out": cause for source, cause in causes.items()}
