@@ -6,6 +6,7 @@ from typing import Any
 
 import hippylib
 import numpy as np
+from hippylib.mcmc.chain import SampleStruct
 
 from dinokit.experiments.benchmarks.hippylib_infer import laplace, observe
 from dinokit.experiments.benchmarks.hippylib_presets import wells
@@ -20,7 +21,7 @@ def sample(model: Any, data: np.ndarray, noise: float, seconds: float) -> dict[s
     """
     observe(model, data, noise)
     kernel = hippylib.gpCNKernel(model, gaussian := laplace(model, len(data), steps=300))
-    current, proposed = (hippylib.SampleStruct(kernel) for _ in range(2))
+    current, proposed = (SampleStruct(kernel) for _ in range(2))
     current.m.axpy(1.0, gaussian.mean)
     kernel.init_sample(current)
     entries = ((np.arange(_ENTRIES) + 0.5) / _ENTRIES * current.m.size()).astype(int)
