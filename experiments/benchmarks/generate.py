@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from dinokit.experiments.benchmarks.commands import (
     working_folder,
 )
 from dinokit.experiments.benchmarks.plain_fenicsx import PlainFenicsx
+from dinokit.experiments.benchmarks.plain_steps import PlainSteps
 from dinokit.experiments.benchmarks.sources import source_rows
 from dinokit.experiments.benchmarks.timing import Row, median_seconds
 from dinokit.pde import GenerationSettings, load_problem
@@ -33,6 +35,7 @@ class Case(NamedTuple):
     samples: int
     solvers: tuple[str, ...] = ("MUMPS Cholesky",)
     rounds: int = 10
+    peer: Callable[[Any, str], Any] = PlainFenicsx
 
 
 CASES = (
@@ -45,21 +48,23 @@ CASES = (
     Case("helmholtz", 100, 500),
     Case("darcy", 84, 1000),
     Case("control", 64, 500),
+    Case("tumor", 32, 150, rounds=3, peer=PlainSteps),
     Case(f"{problems.__file__}:stokes", 40, 1000),
     Case(f"{problems.__file__}:cube", 46, 12, ("MUMPS Cholesky", "CG, hypre", "CG, GAMG"), 1),
 )
+_QUICK_CASES = Case("line", 8, 4, rounds=2), Case("tumor", 8, 2, rounds=1, peer=PlainSteps)
 
 
 def run(*, quick: bool = False) -> list[Row]:
-    """Time the whole command on each steady preset, on a Stokes problem and in 3D."""
-    cases = [Case("line", 8, 4, rounds=2)] if quick else CASES
+    """Time the whole command on the presets, on a Stokes problem and in 3D."""
+    cases = _QUICK_CASES if quick else CASES
     return [measure(case, with_hippylib=not quick) for case in cases] + source_rows(quick=quick)
 
 
 def measure(case: Case, *, with_hippylib: bool = True) -> Row:
     """Our time has start-up, pilot runs, the prior's samples and writing. The peers' has none.
 
-    The peers compute the arrays that the dataset stores.
+    The peers compute the arrays that the dataset stores. On `tumor`, hIPPYlib takes one gradient.
     """
     model = load_problem(case.problem, cells=case.cells)
     model.linearize(model.prior.sample(np.random.default_rng(0)))  # Fills the compilers' caches.
@@ -88,7 +93,7 @@ def measure(case: Case, *, with_hippylib: bool = True) -> Row:
 def _plain(model: Any, solver: str, folder: Path, case: Case) -> tuple[float, str, float]:
     """Return the peer's seconds, its solver, and its distance from the first stored Jacobian."""
     data, header = open_dataset(folder), read_header(folder)
-    rows, peer = data.parameters[: case.rounds + 1], PlainFenicsx(model, solver)
+    rows, peer = data.parameters[: case.rounds + 1], case.peer(model, solver)
     sampler = Sampler(peer, header, GenerationSettings(), 0, rows, measures_norms=False)
     stored = data.stored_jacobians[0]
     gap = np.linalg.norm(sampler(0)["jacobians"] - stored) / np.linalg.norm(stored)
@@ -99,7 +104,7 @@ def _plain(model: Any, solver: str, folder: Path, case: Case) -> tuple[float, st
 
 def _hippylib_seconds(case: Case) -> float | None:
     """Return None without `make env-hippylib`, or for a problem that it does not have."""
-    if case.problem not in ("line", "wells") or (python := hippylib_python()) is None:
+    if case.problem not in ("line", "wells", "tumor") or (python := hippylib_python()) is None:
         return None
     module = "dinokit.experiments.benchmarks.hippylib_presets"
     printed = run_command(*python, "-m", module, case.problem, case.cells, case.rounds).output

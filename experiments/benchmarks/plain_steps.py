@@ -1,5 +1,6 @@
 """A transient sample and its Jacobian as a careful FEniCSx user would compute them."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,15 @@ class PlainSteps:
     adjoints of the readings that come after a step.
     """
 
-    def __init__(self, problem: TransientProblem) -> None:
+    def __init__(self, problem: TransientProblem, solver: str) -> None:
+        self.prior = problem.prior
         space, times = problem.state_space, problem.times
         self._u, self._old, self._seed = (fem.Function(space) for _ in range(3))
         self._m = fem.Function(problem.parameter_space)
         self._seed.interpolate(constants.tumor_seed)
         rate = (self._u - self._old) / float(times[1] - times[0])
         form = problem.residual(self._u, rate, self._m, ufl.TestFunction(space), None)
-        self._newton = plain_newton(form, self._u, [], "MUMPS Cholesky")
+        self._newton = plain_newton(form, self._u, [], solver)
         self._by_old = petsc.assemble_matrix(fem.form(ufl.derivative(form, self._old)))
         self._by_old.assemble()
         self._coupling_form = fem.form(ufl.derivative(form, self._m))
@@ -38,8 +40,8 @@ class PlainSteps:
         self._observe = sensors.toarray()
         self._observed = np.searchsorted(times, np.asarray(problem.outputs["q"].times)).tolist()
 
-    def __call__(self, m: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return q and J."""
+    def linearize(self, m: np.ndarray) -> SimpleNamespace:
+        """Find q and J."""
         u, old, states = self._u.x.array, self._old.x.array, [self._seed.x.array]
         self._m.x.array[:], u[:] = m, states[0]
         for _ in range(self._observed[-1]):
@@ -54,7 +56,7 @@ class PlainSteps:
             old[:], self._newton.x.array[:] = states[n - 1], states[n]
             loads, by_m = self._step_back(np.asfortranarray(loads))
             jacobian[-loads.shape[1] :] += by_m.T
-        return q, jacobian
+        return SimpleNamespace(value=q, jacobian=lambda: jacobian)
 
     def _step_back(self, loads: np.ndarray) -> list[np.ndarray]:
         snes = self._newton.solver
