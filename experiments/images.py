@@ -1,6 +1,7 @@
 """Labelled images, read by torchvision, as a task for `fit`."""
 
 import hashlib
+import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -125,6 +126,8 @@ class _Folders(Images):
 
     def _load(self, requests: Iterator[tuple[Tensor, int | None]], test: bool) -> Iterator[Batch]:
         pictures, workers = self._sets[test], self._choice.loaders
+        # Or each loader would import torch anew, which takes seconds.
+        multiprocessing.set_forkserver_preload([__name__])
         for batch in DataLoader(pictures, None, sampler=requests, num_workers=workers):
             if isinstance(batch, str):
                 raise InputError(batch)

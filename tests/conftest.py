@@ -1,9 +1,13 @@
+import multiprocessing
 import os
 
 # Before numpy and torch load. Small problems are quicker so, and results repeat bit for bit.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+
+# Each worker of a DataLoader would otherwise import torch anew.
+multiprocessing.set_forkserver_preload(["dinokit.experiments.images"])
 
 
 def pytest_runtest_setup(item):
