@@ -26,7 +26,8 @@ SOLVERS = {
         "pc_hypre_boomeramg_coarsen_type": "HMIS",
         "pc_hypre_boomeramg_interp_type": "ext+i",
         "pc_hypre_boomeramg_P_max": 4,
-        "pc_hypre_boomeramg_strong_threshold": 0.5,
+        "pc_hypre_boomeramg_strong_threshold": 0.25,
+        "pc_hypre_boomeramg_no_CF": True,
     },
 }
 _prefixes = (f"plain{number}_" for number in itertools.count())

@@ -178,6 +178,8 @@ class Problem(WeakFormProblem):
 
     @cached_property
     def _at_centre(self) -> np.ndarray | None:
+        if self._equations.is_linear:  # Its solve gains nothing from a first guess.
+            return None
         centre = getattr(self.prior, "centre", None)
         centre = getattr(self.prior, "mean", None) if centre is None else centre
         if isinstance(centre, np.ndarray):

@@ -98,6 +98,8 @@ class Method:
     def require_convergence(self, ksp: Any) -> None:
         """Raise unless the last solve converged and read every option that the user gave."""
         reason = ksp.getConvergedReason()
+        if reason > 0 and self._remedy and ksp.getType() != "preonly" and _is_deceived(ksp):
+            reason = PETSc.KSP.ConvergedReason.DIVERGED_BREAKDOWN
         if reason < 0:
             names = {value: name for name, value in vars(PETSc.KSP.ConvergedReason).items()}
             raise SolveError(
@@ -109,6 +111,16 @@ class Method:
         for word in self._options.split() if self._remedy is None else ():
             if word[0] == "-" and word[1:2].isalpha() and not used(self._prefix + word[1:]):
                 raise InputError(f"PETSc did not use the option {word}. Correct or remove it.")
+
+
+def _is_deceived(ksp: Any) -> bool:
+    """Whether the true residual is large. A preconditioner that blows up can hide that from CG."""
+    load, residual = ksp.getRhs(), ksp.getRhs().duplicate()
+    ksp.getOperators()[0].mult(ksp.getSolution(), residual)
+    residual.axpy(-1.0, load)
+    is_small = residual.norm() <= 1e-6 * load.norm()
+    residual.destroy()
+    return not is_small
 
 
 def _forget_options(prefix: str) -> None:
