@@ -32,7 +32,7 @@ class _Size(NamedTuple):
 
 
 _TEXT = {"beta2": 0.95, "clip": 1.0}
-_PICTURES = {"held_out_samples": 1000, "augment": False, "precision": "bfloat16"}
+_PICTURES = {"held_out_samples": 1000, "augment": False}
 _SIZES: dict[Name, _Size] = {
     "mlp": _Size(800, 128, 3e-3, {"model": "mlp"}),
     "transformer": _Size(400, 16, 3e-3, _TEXT | {"held_out_tokens": 2**15}),
@@ -45,9 +45,7 @@ _SIZES: dict[Name, _Size] = {
         15,
         4,
         3e-4,
-        _TEXT
-        | {"model": "distilbert/distilgpt2", "context": 32, "held_out_tokens": 1024}
-        | {"precision": "bfloat16"},
+        _TEXT | {"model": "distilbert/distilgpt2", "context": 32, "held_out_tokens": 1024},
     ),
 }
 _FINE_TUNED = ("resnet18", "distilgpt2")
