@@ -21,6 +21,7 @@ from dinokit.operators.training.projection import project
 from dinokit.operators.training.settings import TrainingSettings
 
 _INPUT_EXPONENT, _OUTPUT_EXPONENT = 0.25, 0.2
+_COLUMN_EXPONENT, _WEAKEST_COLUMN = 0.3, 1e-6
 
 
 def build_operator(
@@ -109,10 +110,18 @@ def with_weights(reduced: ReducedOperator, samples: Samples, s: TrainingSettings
         return samples
     device = reduced.offset.device
     blocks = (reduced.weigh_rows(block.to(device)) for block in samples.jacobians.split(16))
-    squares = torch.cat([torch.linalg.vector_norm(b, dim=(1, 2)) for b in blocks]).square().cpu()
+    if s.standardize and reduced.linear is not None:
+        columns = torch.cat([block.square().sum(dim=1) for block in blocks]).cpu()
+        # Weak columns hold as much news about the map as strong ones, so they are partly raised.
+        sizes = columns.mean(dim=0)
+        factors = (sizes / _positive(sizes.max()) + _WEAKEST_COLUMN) ** -_COLUMN_EXPONENT
+        squares = (columns @ factors)[:, None]
+    else:
+        factors = torch.ones(())
+        squares = torch.cat([block.square().sum(dim=(1, 2)) for block in blocks]).cpu()
     mean = _positive(squares.mean())
     divisors = squares.clamp(min=1e-3 * mean) if s.standardize else mean.repeat(len(y))
-    return samples._replace(jacobian_weights=(s.jacobian_weight or 1.0) / divisors)
+    return samples._replace(jacobian_weights=(s.jacobian_weight or 1.0) * factors / divisors)
 
 
 def in_bases_of(operator: Operator, data: Dataset, **options: Any) -> Samples:

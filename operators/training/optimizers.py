@@ -17,8 +17,8 @@ _SOAP = {"betas": (0.85, 0.95), "weight_decay": 0.3, "spike": 1.5, "largest_side
 # Gradients grow fast as the last layer leaves zero, and a heavier ball then overshoots.
 _NGNMD = {"lr": 1e-3, "betas": (0.7, 0.999)}
 _TUNED: dict[str, dict[str, Any]] = {
-    "soap": _SOAP | {"full_batch_lr": 7e-3},
-    "ngnsoap": _SOAP | {"full_batch_lr": 7e-3},
+    "soap": _SOAP | {"full_batch_lr": 1.2e-2},
+    "ngnsoap": _SOAP | {"full_batch_lr": 1.2e-2},
     "muon": {"weight_decay": 0.1},
     "ngnmd": _NGNMD,
     "ngnmdv2": _NGNMD,
@@ -47,7 +47,7 @@ def build_optimizer(
     options = dict(_TUNED.get(name, {}))
     if rate := options.pop("full_batch_lr", None):
         # The noise of a small batch makes the full rate unstable.
-        options["lr"] = rate * min(1.0, (settings.batch_size or _FULL_BATCH) / _FULL_BATCH) ** 0.6
+        options["lr"] = rate * min(1.0, (settings.batch_size or _FULL_BATCH) / _FULL_BATCH) ** 0.4
     given = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     options |= {key: value for key, value in given.items() if value is not None}
     options |= settings.optimizer_options

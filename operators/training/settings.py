@@ -52,8 +52,8 @@ class TrainingSettings(Settings):
     depth: int | None = Field(default=None, ge=1, le=LARGEST.size)
     modes: int | None = Field(default=None, ge=1, le=LARGEST.size)
     standardize: bool | None = None
-    """Centre and scale by the spectra, start from the mean Jacobian, and weigh Jacobian errors
-    relative to each sample."""
+    """Centre and scale by the spectra, start from the mean Jacobian, and even out the loss among
+    the samples and among the Jacobian's columns."""
 
     jacobian_loss: Literal["sketched", "whole", "none"] | None = None
     directions: int | None = Field(default=None, ge=1, le=LARGEST.size)
@@ -83,6 +83,11 @@ class TrainingSettings(Settings):
     def network_kind(self) -> type[Network]:
         """The class of the architecture, or their base class for a network of the user's."""
         return NETWORKS.get(self.architecture or "", Network)
+
+    @property
+    def takes_roots(self) -> bool:
+        """Whether a sample counts by the square root of its loss."""
+        return bool(self.standardize) and not self.network_kind.is_full_resolution
 
     def resolved(self, samples: int, *, has_jacobians: bool) -> TrainingSettings:
         """Fill in what the recipe chooses for so many training samples."""
@@ -118,8 +123,8 @@ _TUNED: dict[str, Any] = {
     "architecture": "residual",
     "standardize": True,
     "jacobian_loss": "sketched",
-    "directions": 4,
-    "jacobian_weight": 10.0,
+    "directions": 3,
+    "jacobian_weight": 4.0,
     "optimizer": "soap",
     "schedule": "warmup-decay",
     "batch_size": 128,
@@ -128,7 +133,7 @@ _TUNED: dict[str, Any] = {
 _RECIPES: dict[str, dict[str, Any]] = {
     "default": _TUNED
     | {"cutoff": 0.001, "largest_rank": 320, "basis_samples": 800}
-    | {"width": 224, "depth": 6, "epochs": 130},
+    | {"width": 256, "depth": 5, "epochs": 130},
     "fast": _TUNED
     | {"cutoff": 0.005, "largest_rank": 200, "basis_samples": 300}
     | {"width": 128, "depth": 4, "epochs": 20},

@@ -114,7 +114,8 @@ class Stepper:
                 self._processes.device.type, self.products, cache_enabled=cache
             )
         with precision:
-            loss = derivative_informed_loss(self._model, Samples._make(batch), directions)
+            samples, root = Samples._make(batch), self._settings.takes_roots
+            loss = derivative_informed_loss(self._model, samples, directions, root=root)
         return loss * share  # type: ignore[operator]
 
 
