@@ -31,7 +31,13 @@ class Samples(NamedTuple):
 
     def take(self, rows: Tensor) -> Samples:
         """Return the samples at some positions."""
-        return self.map(lambda tensor: tensor.index_select(0, rows))
+
+        def pick(tensor: Tensor) -> Tensor:
+            if tensor.stride(0) == 0:  # All samples share it, and a copy can cost half a step.
+                return tensor[0].expand(len(rows), *tensor.shape[1:])
+            return tensor.index_select(0, rows)
+
+        return self.map(pick)
 
     def to(self, device: torch.device | str) -> Samples:
         """Return the samples on another device."""
@@ -94,7 +100,8 @@ def _losses(model: Callable[..., Any], batch: Samples, directions: Tensor | None
     if directions is not None:
         with torch.autocast(rows.device.type, enabled=False):
             rows = (directions := directions.to(rows)) @ rows
-            directions = directions if batch.directions is None else directions @ batch.directions
+            if (own := batch.directions) is not None:
+                directions = directions @ (own[0] if own.stride(0) == 0 else own)
     elif (directions := batch.directions) is None:
         directions = torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)[None]
     value, predicted = model(batch.inputs, directions)
