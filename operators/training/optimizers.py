@@ -23,6 +23,7 @@ _TUNED: dict[str, dict[str, Any]] = {
     "ngnmd": _NGNMD,
     "ngnmdv2": _NGNMD,
     "ngndan": {"lr": 2e-2},
+    "diagonalnewton": {"lr": 1e-2},
 }
 """The recipes' settings, where operators train better than with an optimizer's own defaults."""
 

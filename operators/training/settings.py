@@ -107,7 +107,10 @@ class TrainingSettings(Settings):
             # Small sets get a narrower network, and more epochs of smaller, nearly equal batches.
             share = samples / _REFERENCE_SAMPLES
             chosen["width"] = 32 * min(12, max(2, round(chosen["width"] * share**0.2 / 32)))
-            chosen["epochs"] = max(1, round(chosen["epochs"] / share**0.35))
+            epochs = chosen["epochs"] / share**0.35
+            if self.recipe == "fast":  # It cuts short only what would take long.
+                epochs = min(epochs, _FAST_EPOCHS / min(share, share**0.35))
+            chosen["epochs"] = max(1, round(epochs))
             batch = min(256.0, chosen["batch_size"] * math.sqrt(share))
             chosen["batch_size"] = math.ceil(used / math.ceil(used / batch))
         network = NETWORKS.get(kind, Network)
@@ -118,7 +121,7 @@ class TrainingSettings(Settings):
         return self.replace(**missing, optimizer_options=options | self.optimizer_options)
 
 
-_REFERENCE_SAMPLES = 4500
+_REFERENCE_SAMPLES, _FAST_EPOCHS = 4500, 7
 _TUNED: dict[str, Any] = {
     "architecture": "residual",
     "standardize": True,

@@ -60,6 +60,17 @@ def test_the_gradient_of_the_loss_matches_torch_func(toy_data, kind):
     torch.testing.assert_close(*(torch.autograd.grad(loss, params) for loss in (ours, plain)))
 
 
+def test_the_loss_weighs_columns_and_takes_each_samples_root():
+    def nothing(m, directions):
+        return 0 * m, 0 * directions
+
+    values = torch.tensor([[2.0, 0.0], [0.0, 0.0]])
+    jacobians = torch.tensor([[[1.0, 1.0], [0.0, 1.0]], [[0.0, 0.0], [2.0, 0.0]]])
+    batch = Samples(values, values, jacobians, jacobian_weights=torch.tensor([[1.0, 2.0]] * 2))
+    assert derivative_informed_loss(nothing, batch) == pytest.approx((9 + 4) / 2)
+    assert derivative_informed_loss(nothing, batch, root=True) == pytest.approx((3 + 2) / 2)
+
+
 def test_random_directions_have_no_bias(toy_data):
     operator = random_operator(toy_data, "residual").double()
     one = physical(toy_data, [0])
