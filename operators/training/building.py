@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -46,6 +47,8 @@ def build_operator(
     some = data.subset(slice(s.basis_samples))
     is_full = network is None and s.network_kind.is_full_resolution
     inputs, outputs = nodal_bases(data) if is_full else fit_bases(data, some, s)
+    if s.standardize and not is_full:
+        inputs = _towards(inputs, data.parameters[:1])
     uses_jacobians = s.jacobian_loss != "none" or s.input_basis == "active"
     samples = project(some, inputs, outputs, jacobians=uses_jacobians and not is_full)
     if s.standardize and not is_full:
@@ -132,6 +135,12 @@ def in_bases_of(operator: Operator, data: Dataset, **options: Any) -> Samples:
     )
 
 
+def _towards(basis: Basis, sample: np.ndarray) -> Basis:
+    """Give each direction the sign of a sample's coordinate, so that rounding cannot flip it."""
+    signs = np.where(basis.encode(sample) < 0, -1.0, 1.0)
+    return replace(basis, encoder=basis.encoder * signs, decoder=basis.decoder * signs)
+
+
 def _by_variation(basis: Basis, samples: Samples) -> tuple[Basis, Samples]:
     """Turn the output basis to the eigenvectors of E[J J^T], or else of the outputs' covariance."""
     _, y, jacobians, *_, directions = samples
@@ -139,6 +148,7 @@ def _by_variation(basis: Basis, samples: Samples) -> tuple[Basis, Samples]:
     factors = departures if jacobians is None or directions is not None else jacobians
     gram = sum(part.double().matmul(part.double().mT).sum(dim=0) for part in factors.split(64))
     values, vectors = (part.flip(-1) for part in torch.linalg.eigh(gram / len(y)))
+    vectors = torch.where(y[0].double() @ vectors < 0, -vectors, vectors)  # As in `_towards`.
     turn = vectors.float()
     turned = samples._replace(outputs=y @ turn)
     if directions is not None:

@@ -86,8 +86,9 @@ class TrainingSettings(Settings):
 
     @property
     def takes_roots(self) -> bool:
-        """Whether a sample counts by the square root of its loss."""
-        return bool(self.standardize) and not self.network_kind.is_full_resolution
+        """Whether a sample counts by the root of its loss. Other optimizers' rates suit squares."""
+        is_tuned = bool(self.standardize) and self.optimizer == _TUNED["optimizer"]
+        return is_tuned and not self.network_kind.is_full_resolution
 
     def resolved(self, samples: int, *, has_jacobians: bool) -> TrainingSettings:
         """Fill in what the recipe chooses for so many training samples."""
