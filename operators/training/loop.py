@@ -167,6 +167,7 @@ class Loop:
         for group, rate in zip(self.stepper.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
         loss, noise = self.stepper(rows, self._step)
+        loss = loss * loss if self._settings.takes_roots else loss  # The limits are on squares.
         self._sampler.step(noise)
         self._first_loss = self._first_loss or float(loss)
         self._loss_sum += loss * len(rows)

@@ -69,8 +69,10 @@ class _Reduction:
             self._left = np.diag(np.sqrt(scaled_row_metric(header, space).diagonal()) / unit)
         elif frame is not None and frame.rank < outputs.rank:
             directions = frame.encoder.T @ outputs.decoder
-            self._left = np.eye(count) / (unit := np.linalg.norm(directions, 2))
-            self.directions = directions / unit
+            # The signs of the stored directions are those of rounding, and should not matter.
+            largest = directions[np.arange(count), np.abs(directions).argmax(axis=1)]
+            self._left = np.diag(np.where(largest < 0, -1, 1) / np.linalg.norm(directions, 2))
+            self.directions = self._left @ directions
         else:
             self._left = outputs.encoder.T if frame is None else outputs.encoder.T @ frame.decoder
         self._left = self._left if isinstance(self._left, np.ndarray) else self._left.toarray()

@@ -125,7 +125,7 @@ def test_a_killed_command_resumes_to_the_same_model(toy_data, tmp_path, command)
     [
         {"optimizer": "adam"},
         {"optimizer": "dan", "batch_growth": "norm-test"},
-        {"epochs": 1, "batch_size": 21},
+        {"epochs": 1, "batch_size": 21, "lr": 2.5e-3},
     ],
     ids=["adam", "dan", "soap"],
 )
@@ -140,7 +140,7 @@ def test_two_ranks_equal_one_process(toy_data, tmp_path, choice):
 
 
 def test_the_ranks_of_mpiexec_are_one_job(toy_data, tmp_path):
-    settings, out = SMALL | {"precision": "float32", "epochs": 2}, tmp_path / "run"
+    settings, out = SMALL | {"precision": "float32", "epochs": 2, "lr": 1.3e-3}, tmp_path / "run"
     (out / ".ranks").mkdir(parents=True)
     for left_by_a_killed_job in ("answer", "rank-1"):
         (out / ".ranks" / left_by_a_killed_job).write_text("0 0")

@@ -159,7 +159,7 @@ def test_data_without_jacobians(tmp_path, linear_error):
 def test_a_folder_of_hippyflow_trains(tmp_path):
     data = import_dataset(ROOT / "tests" / "reference" / "hippyflow_full", tmp_path)
     history = train(data, **BRISK | {"epochs": 100}).history
-    assert history[-1]["loss"] ** 2 < 0.5 * history[0]["loss"] ** 2  # Means of roots.
+    assert history[-1]["loss"] < 0.5 * history[0]["loss"]
 
 
 def test_the_history_goes_to_csv_and_tensorboard(toy_data, tmp_path):
