@@ -12,7 +12,7 @@ from dinokit.operators.training.settings import TrainingSettings
 from dinokit.optim.catalogue import CATALOGUE, plain_name
 
 _WARMUP, _DECAY = 0.08, 1.2
-_FULL_BATCH = 120
+_FULL_BATCH, _WIDTH_OF_HALF_RATE = 120, 256
 _SOAP = {"betas": (0.85, 0.95), "weight_decay": 0.3, "spike": 1.5, "largest_side": 384}
 # Gradients grow fast as the last layer leaves zero, and a heavier ball then overshoots.
 _NGNMD = {"lr": 1e-3, "betas": (0.7, 0.999)}
@@ -47,8 +47,10 @@ def build_optimizer(
     name = optimizer_name(settings.optimizer or "")
     options = dict(_TUNED.get(name, {}))
     if rate := options.pop("full_batch_lr", None):
-        # The noise of a small batch makes the full rate unstable.
-        options["lr"] = rate * min(1.0, (settings.batch_size or _FULL_BATCH) / _FULL_BATCH) ** 0.4
+        # The noise of a small batch makes the full rate unstable, and so does a wide network.
+        by_batch = ((settings.batch_size or _FULL_BATCH) / _FULL_BATCH) ** 0.4
+        by_width = (_WIDTH_OF_HALF_RATE / (settings.width or 1)) ** 1.6 / 2
+        options["lr"] = rate * min(1.0, by_batch, by_width)
     given = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     options |= {key: value for key, value in given.items() if value is not None}
     options |= settings.optimizer_options
