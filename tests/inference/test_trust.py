@@ -8,6 +8,15 @@ import torch
 
 from dinokit.data import DensePrior, IndependentPrior
 from dinokit.operators import Inversion, infer, load_operator, predict, save_operator, train
+from dinokit.operators.inference.curvature import Spectrum, spectrum
+from dinokit.operators.inference.likelihood import likelihood_of
+from dinokit.operators.inference.mcmc.averaging import MeanHessian
+from dinokit.operators.inference.mcmc.gaussians import Gaussians
+from dinokit.operators.inference.mcmc.hmc import HMC
+from dinokit.operators.inference.mcmc.state import Randomness
+from dinokit.operators.inference.misfit import Local, SurrogateMisfit
+from dinokit.operators.inference.surrogate import Surrogate
+from dinokit.operators.training.refining import Refinement
 from toy import Toy
 
 TOY = Toy()
@@ -125,6 +134,55 @@ def test_the_operator_follows_the_data(tmp_path, monkeypatch):
     models = operator, load_operator(tmp_path / "improved")
     before, after = (infer(one, data, 0.05, prior=Bowl.prior).total_noise for one in models)
     assert after.max() < 0.07 < 0.1 < before.min()
+
+
+def test_paths_that_blow_up_are_taken_again_and_keep_the_posterior(operator_of, closed_form):
+    toy, rng = Toy(bend=0.0), np.random.default_rng(0)
+    exact, cpu = closed_form(toy, 0.01), torch.device("cpu")
+    data = likelihood_of(exact.data, 0.01, None, None)
+    operator = operator_of(toy)
+    misfit = SurrogateMisfit(Surrogate(operator, operator.description.prior), data)
+    local = misfit.at(np.zeros(misfit.space.size))
+    a, r = local.sensitivity(), local.residual
+    hessian = np.eye(a.shape[1]) + a.T @ a
+    centre, root = np.linalg.solve(hessian, -a.T @ r), np.linalg.cholesky(hessian)
+    values, directions = spectrum(a, None, rng)
+    too_light = Gaussians.of([centre], [Spectrum(values / 30, directions)], cpu)
+    (sampler := HMC(misfit, too_light, Randomness(rng, cpu))).tune(torch.tensor([0.5]))
+    white = rng.standard_normal((4000, len(centre)))
+    state = first = sampler.state(torch.tensor(centre + white @ np.linalg.inv(root)))
+    for _ in range(4):
+        proposal, gain = sampler.propose(state, torch.full_like(state.misfit, 0.4))
+        moved, chances = sampler.random.accept(gain)
+        state = state.unless(moved, proposal)
+    assert chances.mean() > 3 * sampler.merit(chances).mean()
+    assert (state.x != first.x).any(dim=1).double().mean() > 0.8
+    assert ((state.x.numpy() - centre) @ root).std(axis=0) == pytest.approx(1, abs=0.04)
+
+
+def test_the_mean_hessian_is_that_of_all_points():
+    rng, size = np.random.default_rng(0), 12
+    mean, points = MeanHessian(rng), rng.standard_normal((70, size))
+    slopes, residuals = 5 * rng.standard_normal((70, 5, size)), rng.standard_normal((70, 5))
+    for x, a, r in zip(points, slopes, residuals, strict=True):
+        mean.add(x, Local(r, a.copy, r.copy))
+    centre, (values, directions) = mean.gaussian()
+    hessian = (slopes.mT @ slopes).mean(axis=0)
+    gradient = (points + np.vecmat(residuals, slopes)).mean(axis=0)
+    assert directions.T * values @ directions == pytest.approx(hessian)
+    assert (np.eye(size) + hessian) @ (points.mean(axis=0) - centre) == pytest.approx(gradient)
+
+
+def test_a_bent_posterior_is_learnt_where_true_chains_go(monkeypatch):
+    monkeypatch.setattr("dinokit.operators.inference.mcmc.adaptation._STEPS", 40)
+    m, data, solved = np.random.default_rng(0).standard_normal((30, 4)), np.array([0.5, -0.5]), []
+    operator = train({"parameters": m, "outputs": Bowl.outputs(m)}, epochs=1, depth=1).operator
+    solve = Refinement.solve
+    monkeypatch.setattr(Refinement, "solve", lambda *a: solved.extend(a[1]) or solve(*a))
+    options = {"method": "mcmc", "warmup": 24, "draws": 4, "starts": 1, "solves": 80}
+    found = infer(operator, data, 1e-3, correct=Bowl(), **options)
+    assert np.median(abs(Bowl.outputs(np.array(solved)) - data)) < 2e-3
+    assert found.summary["operator_helped"] is False
 
 
 def test_chains_run_on_the_problem_if_the_operator_is_useless(operator_of, closed_form):

@@ -1,6 +1,6 @@
 """Chains on one misfit, which tune their steps during a warm-up."""
 
-import math
+from collections import defaultdict
 from typing import Protocol
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dinokit.data.support.progress import Progress
 from dinokit.operators.inference.coordinates import Coordinates
-from dinokit.operators.inference.curvature import Spectrum, spectrum
+from dinokit.operators.inference.mcmc.averaging import MeanHessian
 from dinokit.operators.inference.mcmc.gaussians import Gaussians
 from dinokit.operators.inference.mcmc.jumps import propose_jump
 from dinokit.operators.inference.mcmc.sampler import Sampler
@@ -17,7 +17,9 @@ from dinokit.operators.inference.mcmc.state import Randomness, State
 from dinokit.operators.inference.misfit import Misfit
 from dinokit.operators.inference.modes import Mode, allot, weights_of
 
-_MOST_HESSIANS, _FEWEST_HESSIANS = 16, 4
+_WINDOWS = 0.02, 0.06, 0.14, 0.3, 0.7
+"""The shares of the warm-up after which the Gaussians are renewed."""
+_HESSIANS, _FEWEST_HESSIANS, _LONG_STEP, _STATES = 160, 4, 0.9, 200
 
 
 class Chains(Protocol):
@@ -41,11 +43,23 @@ class Chains(Protocol):
         """Move, and return each chain's probability of acceptance."""
 
 
-def warm_up(chains: Chains, steps: int, progress: Progress, stage: str = "Warming up") -> None:
-    """Tune the chains. Nothing is tuned afterwards, so the draws are those of a fixed kernel."""
+def warm_up(
+    chains: Chains, steps: int, progress: Progress, stage: str = "Warming up"
+) -> list[Tensor]:
+    """Tune the chains, and return some of their states after the first fifth.
+
+    Nothing is tuned afterwards, so the draws are those of a fixed kernel.
+    """
+    states, noted = (
+        [],
+        range(steps - 1, steps // 5, -max(1, steps * len(chains.state.x) // _STATES)),
+    )
     for number in range(steps):
         chains.tune(number, steps)
+        if number in noted:
+            states.append(chains.state.x)
         progress(stage, number + 1, steps)
+    return states
 
 
 def tuned(size: Tensor, error: Tensor, age: int) -> Tensor:
@@ -71,21 +85,28 @@ class DirectChains:
         self._log_offers = self._tensor(np.log(0.8 * weights_of(modes) + 0.2 / len(modes)))
         self.state = self._start([modes[label] for label in allot(modes, count)])
         self._set_sizes(self._tensor(np.full(count, self.sampler.first_size())))
+        self._means: dict[int, MeanHessian] = defaultdict(lambda: MeanHessian(rng))
+        self._is_dense, self._age = isinstance(modes[0].at.sensitivity, np.ndarray), 0
 
     def nearest_modes(self) -> Tensor:
         """See `Chains`."""
         return self.sampler.gaussians.log_shares(self.state.x).argmax(dim=1)
 
     def tune(self, number: int, total: int) -> None:
-        """Tune a size for each chain in the first half, and one for all in the second."""
-        if number == total // 2 and number > 0:
-            if self.sampler.needs_gradients:
-                self._average_hessians()
+        """Tune a size for each chain and renew the Gaussians, and at last tune one size for all."""
+        ends = [int(share * total) for share in _WINDOWS]
+        errors = self.sampler.merit(self.step()) - self.sampler.target_acceptance
+        self._set_sizes(
+            tuned(self._sizes, errors.mean() if number > ends[-1] else errors, self._age)
+        )
+        self._age += 1
+        if self.sampler.needs_gradients and number <= ends[-1]:
+            self._add_hessians(number, ends[-1] + 1)
+            if number in ends:
+                self._renew_gaussians()
+        if number == ends[-1]:
             self._set_sizes(self._sizes.median().repeat(len(self._sizes)))
-        errors = self.step() - self.sampler.target_acceptance
-        is_late = number >= total // 2
-        age = number - total // 2 if is_late else number
-        self._set_sizes(tuned(self._sizes, errors.mean() if is_late else errors, age))
+            self._age = 2
 
     def step(self, reach: float = 1.0) -> Tensor:
         """Move with a share of the tuned size. A jump before and after keeps that reversible."""
@@ -121,27 +142,26 @@ class DirectChains:
         self._sizes = sizes
         self.sampler.tune(sizes)
 
-    def _average_hessians(self) -> None:
-        """Give each mode its chains' mean Hessian, which knows where other points are narrow."""
-        misfit = self.sampler.misfit
-        x, labels = self.state.x.numpy(force=True), self.nearest_modes().numpy(force=True)
-        for label in np.flatnonzero(np.bincount(labels) >= _FEWEST_HESSIANS):
-            factors, steps = [], []
-            for point in x[labels == label][:_MOST_HESSIANS]:
-                if (local := misfit.at(point)) is not None:
-                    values, directions = spectrum(a := local.sensitivity(), None, self._rng)
-                    factors.append(np.sqrt(values)[:, None] * directions)
-                    steps.append(a.T @ (a @ point - local.residual))
-            if factors:
-                mean = spectrum(np.vstack(factors) / math.sqrt(len(factors)), None, self._rng)
-                self._hessians[label] = mean
-                self._centres[label] = _solve(mean, np.mean(steps, axis=0))
-        self.sampler.gaussians = Gaussians.of(self._centres, self._hessians, misfit.device)
+    def _add_hessians(self, number: int, steps: int) -> None:
+        """Take this step's share of the Hessians, from the chains in turn.
+
+        Those that can only be applied cost many solves, and long steps need no better ones.
+        """
+        if self._sizes.median() > _LONG_STEP:
+            return
+        x, labels = self.state.x.numpy(force=True), self.nearest_modes().tolist()
+        wanted = min(_HESSIANS if self._is_dense else 2 * _FEWEST_HESSIANS, steps * len(x))
+        for turn in range(number * wanted // steps, (number + 1) * wanted // steps):
+            if (local := self.sampler.misfit.at(point := x[turn % len(x)])) is not None:
+                self._means[labels[turn % len(x)]].add(point, local)
+
+    def _renew_gaussians(self) -> None:
+        """Give each mode the mean of its latest Hessians, if they are enough."""
+        for label in [k for k, mean in self._means.items() if mean.count >= _FEWEST_HESSIANS]:
+            self._centres[label], self._hessians[label] = self._means.pop(label).gaussian()
+            self._age = 0
+        device = self.sampler.misfit.device
+        self.sampler.gaussians = Gaussians.of(self._centres, self._hessians, device)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.sampler.misfit.device)
-
-
-def _solve(hessian: Spectrum, vector: np.ndarray) -> np.ndarray:
-    values, directions = hessian
-    return vector - (directions @ vector * values / (1 + values)) @ directions

@@ -1,5 +1,6 @@
 """Setting up the chains that the models and the settings call for."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from dinokit.operators.inference.modes import Mode
 from dinokit.operators.inference.settings import InferenceSettings
 from dinokit.operators.operator import Operator
 
-_MOST_SOLVES = 1000
+_MOST_SOLVES, _FAR_FROM_GAUSSIAN = 1000, 20.0
 
 
 def run_mcmc(
@@ -37,14 +38,25 @@ def run_mcmc(
 
     summary["sampler"] = sampler_for(misfit.space.prior, s.sampler)
     kind, improved = SAMPLERS[summary["sampler"]], None
+    alone = _lengths(
+        kind.on_operator if isinstance(misfit, SurrogateMisfit) else kind.on_problem, s
+    )
     chains: Chains | None = None
 
     def place(model: Operator, count: int) -> Any:
         return choose_device(s.device) if s.device else device_for(model, count)
 
+    @cache
+    def direct() -> tuple[DirectChains, list[Any]]:
+        """Return warm chains on the misfit itself, and states that they passed."""
+        own = DirectChains(misfit, modes, kind, alone.chains, rng)
+        return own, warm_up(own, alone.warmup, progress)
+
+    def visited() -> np.ndarray:
+        return np.array([row for x in direct()[1] for row in x.numpy()])
+
     if isinstance(misfit, SurrogateMisfit):
-        lengths = _lengths(kind.on_operator, s)
-        device = place(misfit.surrogate.operator, lengths.chains)
+        device = place(misfit.surrogate.operator, alone.chains)
         misfit = SurrogateMisfit(misfit.surrogate.on(device), misfit.likelihood)
     elif operator is not None:
         lengths = _lengths(DelayedChains.lengths, s)
@@ -53,7 +65,9 @@ def run_mcmc(
         adaptation = Adaptation(
             operator, misfit, modes, kind, lengths.chains, device, rng, progress
         )
-        inner = adaptation.run(budget if s.solves is None else s.solves, insist=bool(s.subchain))
+        is_bent = (summary["laplace_error"] or 0) > _FAR_FROM_GAUSSIAN
+        budget = budget if s.solves is None else s.solves
+        inner = adaptation.run(budget, visited if is_bent else None, insist=bool(s.subchain))
         summary |= adaptation.summary() | {"operator_helped": inner is not None}
         improved = adaptation.improved
         if inner is not None:
@@ -62,10 +76,9 @@ def run_mcmc(
             lengths = lengths._replace(draws=draws)
             summary["subchain"] = subchain = s.subchain or kind.subchain
             chains = DelayedChains(inner, misfit, modes[0].x, subchain, rng)
+            warm_up(chains, lengths.warmup, progress)
     if chains is None:
-        lengths = lengths if isinstance(misfit, SurrogateMisfit) else _lengths(kind.on_problem, s)
-        chains = DirectChains(misfit, modes, kind, lengths.chains, rng)
-    warm_up(chains, lengths.warmup, progress)
+        chains, lengths = direct()[0], alone
     directions = modes[0].spectrum.directions
     found = draw(
         chains,

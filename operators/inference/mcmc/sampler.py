@@ -49,3 +49,7 @@ class Sampler(ABC):
 
     def tune(self, sizes: Tensor) -> None:  # noqa: B027
         """Adapt anything else to the step sizes. Only the warm-up calls this."""
+
+    def merit(self, chances: Tensor) -> Tensor:
+        """Return what the warm-up takes for the acceptance of the last proposal."""
+        return chances
