@@ -120,7 +120,7 @@ def test_the_operator_follows_the_data(tmp_path, monkeypatch):
     arrays = {"parameters": m[:60], "outputs": Bowl.outputs(m[:60])}
     operator = train(arrays, epochs=1, width=16, depth=1, test_samples=10).operator
     options = {"method": "mcmc", "draws": 50, "subchain": 2, "starts": 1, "solves": 80}
-    found = infer(operator, data, 0.05, correct=Bowl(), **options)
+    found = infer(operator, data, 0.05, correct=Bowl(), chains=96, **options)
     first, *_, last = found.summary["operator_gaps"]
     assert last < first / 2
     assert 0 < found.summary["refinement_solves"] <= 80
