@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import dinokit.optim.own_blas  # noqa: F401
 from dinokit.data.support.exports import lazy_names
 from dinokit.operators.decisions.design import Design, design
 from dinokit.operators.decisions.optimization import Optimum, optimize

@@ -7,6 +7,9 @@ Each needs the loss as well as its gradient, so a step is:
     optimizer.step()
 """
 
+from . import own_blas  # noqa: F401
+
+# isort: split
 from . import parts
 from .automatic import AutoNGN
 from .base import LossOptimizer

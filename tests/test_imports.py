@@ -91,3 +91,14 @@ def test_help_loads_no_numerical_library():
 
 def test_the_data_package_leaves_sparse_matrices_until_they_are_needed():
     python("import sys, dinokit.data; assert 'scipy.sparse' not in sys.modules").succeeded()
+
+
+def test_torch_keeps_its_own_blas_after_petsc_has_exposed_another():
+    code = """
+import dolfinx.fem.petsc, dinokit.operators, torch
+ones = torch.ones(9, 40, 40)
+assert (ones @ ones == 40).all() and (ones.double() @ ones.double() == 40).all()
+assert torch.linalg.eigh(ones[0]).eigenvalues.max().round() == 40
+"""
+    assert "may crash" not in python(code).succeeded().err
+    assert "may crash" in python("import dolfinx.fem.petsc, torch, dinokit.optim").succeeded().err
