@@ -19,7 +19,10 @@ def dataset(root: Path, problem: str, samples: int, **settings: Any) -> Path:
 
 
 def trained(data: Path, seeds: Sequence[int], **settings: Any) -> dict[str, float]:
-    """Return the medians of the whole command's seconds and of its test errors."""
+    """Return the medians of the whole command's seconds and of its test errors.
+
+    On the CPU these are the seconds that it computed, which other jobs change least.
+    """
     results = []
     for seed in seeds:
         folder = model_folder(data, seed, **settings)
@@ -27,7 +30,8 @@ def trained(data: Path, seeds: Sequence[int], **settings: Any) -> dict[str, floa
             shutil.rmtree(folder, ignore_errors=True)  # A resumed run would look quicker.
             done = run_dinokit("train", data, "--out", folder, "--seed", seed, *_options(settings))
             errors = json.loads((folder / "errors.json").read_text())
-            write_atomically(file, json.dumps(errors | {"seconds": done.seconds}).encode())
+            seconds = done.cpu_seconds if settings.get("device") == "cpu" else done.seconds
+            write_atomically(file, json.dumps(errors | {"seconds": seconds}).encode())
         results.append(json.loads(file.read_text()))
     keys = "seconds", "output_error", "jacobian_error"
     return {key: statistics.median(result[key] for result in results) for key in keys}

@@ -1,6 +1,7 @@
 """The whole `fast` command on `line`, beside the paper's recipe in plain torch."""
 
 import math
+import time
 from pathlib import Path
 
 from dinokit.experiments.benchmarks.commands import working_folder
@@ -20,7 +21,8 @@ def run(*, quick: bool = False, device: str = "cpu", out: Path | None = None) ->
         ours = trained(data, seeds, recipe="fast", device=device, **split)
     step = {"plain": waiting(plain_step(device, quick=quick), device)}
     steps = 100 * math.ceil(training / 32)
-    peer = steps * median_seconds(step, rounds=1 if quick else 50, warmup=3)["plain"]
+    clock = time.process_time if device == "cpu" else time.perf_counter
+    peer = steps * median_seconds(step, rounds=1 if quick else 50, warmup=3, clock=clock)["plain"]
     errors = {"output error": ours["output_error"], "Jacobian error": ours["jacobian_error"]}
     products = "bfloat16" if has_bfloat16(choose_device(device)) else "float32"
     return [
