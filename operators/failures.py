@@ -9,6 +9,7 @@ from dinokit.data import Basis, Dataset
 
 _COORDINATES, _CROSSED, _MOST_ROWS, _FOLDS = 64, 4, 2000, 4
 _PENALTIES, _DECAYS = (1e-2, 1e-1, 1.0, 10.0), (0.0, 1.0)
+_DOUBTFUL = -7.0  # Log-odds: one in a thousand.
 
 
 class Failures(NamedTuple):
@@ -31,6 +32,15 @@ class Failures(NamedTuple):
     def chances(self, z: np.ndarray) -> np.ndarray:
         """Return the probability of failure of each row."""
         return scipy.special.expit(self.log_odds(z))
+
+    def foresee(self, z: Any, y: Any, reach: float) -> Any:
+        """Return which rows fail, given also an operator's reduced outputs y there.
+
+        Solutions often grow without bound towards the edge of where they exist, and beyond it a
+        network goes on. So a doubtful row also fails if y is longer than the `reach` of solves.
+        """
+        odds = self.log_odds(z)
+        return (odds > 0) | ((odds > _DOUBTFUL) & ((y * y).sum(-1) > reach**2))
 
 
 def learn_failures(data: Dataset, inputs: Basis) -> Failures | None:

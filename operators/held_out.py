@@ -85,6 +85,14 @@ def joined(*parts: HeldOut | None) -> HeldOut | None:
     return HeldOut(*map(np.concatenate, zip(*known, strict=True)))
 
 
+def reach_of_solves(operator: Operator) -> float:
+    """Return a length of reduced outputs that is far beyond those of the held-out samples."""
+    if (held := operator.held_out) is None:
+        return np.inf
+    lengths = np.linalg.norm(held.outputs @ operator.output_basis.encoder, axis=1)
+    return float(max(1.5 * lengths.max(), 5 * np.sqrt(np.mean(lengths**2))))
+
+
 def reduced_outputs(operator: Operator, z: np.ndarray) -> np.ndarray:
     """Return `operator.reduced` of rows, in float64."""
     return evaluated(precise_copy(operator, device_for(operator, len(z))), z)

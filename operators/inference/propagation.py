@@ -19,6 +19,7 @@ from dinokit.data.support.limits import require_memory
 from dinokit.data.support.progress import Progress, no_progress
 from dinokit.operators.devices import device_for, evaluated, precise_copy
 from dinokit.operators.failures import Failures, fit_failures
+from dinokit.operators.held_out import reach_of_solves
 from dinokit.operators.inference.control_variates import Estimates, controlled, plain
 from dinokit.operators.inference.nodal import is_nodal
 from dinokit.operators.inference.settings import PropagationSettings
@@ -102,11 +103,12 @@ def propagate(
         if failures is None and summary.get("failed_solves"):
             failures = fit_failures(z[solved], z[~solved], solved.sum() / np.sum(~solved))
         network = precise_copy(operator, device_for(operator, _ROWS_AT_ONCE))
+        reach = np.inf if failures is None else reach_of_solves(operator)
         draws = _draw(models, s.samples, for_operator, progress)
-        many = np.vstack([_values(network, rows, failures) for rows in draws])
+        many = np.vstack([_values(network, rows, failures, reach) for rows in draws])
         many, basis = many[np.isfinite(many).all(axis=1)], operator.output_basis
         _require_enough(len(many), s.samples, "draws have a solution, as far as the operator knows")
-        paired = None if models.truth is None else _values(network, z, failures)
+        paired = None if models.truth is None else _values(network, z, failures, reach)
         parts, width = [], max(1, _NUMBERS_AT_ONCE // s.samples)
         for own in (slice(start, start + width) for start in range(0, len(basis.mean), width)):
             values = (basis.decoder[own] @ many.T).T + basis.mean[own]
@@ -167,10 +169,12 @@ def _draw(
         progress("Evaluating", start + size, count)
 
 
-def _values(network: nn.Module, z: np.ndarray, failures: Failures | None) -> np.ndarray:
-    """Return reduced outputs, which are NaN where a solve is more likely to fail than not."""
+def _values(
+    network: nn.Module, z: np.ndarray, failures: Failures | None, reach: float
+) -> np.ndarray:
+    """Return reduced outputs, which are NaN where a solve is foreseen to fail."""
     y = evaluated(network, z)
-    return y if failures is None else np.where(failures.log_odds(z)[:, None] > 0, np.nan, y)
+    return y if failures is None else np.where(failures.foresee(z, y, reach)[:, None], np.nan, y)
 
 
 def _require_enough(count: int, total: int, what: str) -> None:

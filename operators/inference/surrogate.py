@@ -13,6 +13,7 @@ from dinokit.data.basis import logarithms, slopes
 from dinokit.data.prior import Prior
 from dinokit.operators.devices import exact_dtype, precise_copy
 from dinokit.operators.failures import Failures
+from dinokit.operators.held_out import reach_of_solves
 from dinokit.operators.inference.coordinates import Coordinates, Subspace
 from dinokit.operators.operator import Operator
 
@@ -48,6 +49,7 @@ class Surrogate:
             signs = np.copysign(1.0, triangle.diagonal())[:, None]  # Rounding may flip them.
             self.space = Subspace(prior, signs * vectors.T)
             self._to_inputs = None if len(bent) else signs * triangle[:, : inputs.rank]
+        self._reach = np.inf if operator.failures is None else reach_of_solves(operator)
         self._place(device or operator.input_mean.device)
 
     def on(self, device: torch.device) -> Surrogate:
@@ -106,12 +108,12 @@ class Surrogate:
 
     @torch.no_grad()
     def reduced(self, x: np.ndarray) -> np.ndarray:
-        """Return y for rows of x. It is NaN where a solve is more likely to fail than not."""
+        """Return y for rows of x. It is NaN where a solve is foreseen to fail."""
         parts = []
         for rows in self.tensor(x).split(_ROWS_AT_ONCE):
             y = self.values(z := self.inputs(rows))
             if self.failures is not None:
-                y = torch.where(self.failures.log_odds(z)[:, None] > 0, torch.nan, y)
+                y = torch.where(self.failures.foresee(z, y, self._reach)[:, None], torch.nan, y)
             parts.append(y)
         return torch.cat(parts).numpy(force=True)
 

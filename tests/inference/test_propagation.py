@@ -7,6 +7,7 @@ from scipy import stats
 
 from dinokit.data import Description
 from dinokit.operators import propagate
+from dinokit.operators.failures import Failures
 from toy import Toy
 
 TOY, LEVELS = Toy(), (0.05, 0.5, 0.95)
@@ -69,3 +70,16 @@ def test_a_prior_that_is_not_gaussian(operator_of):
 @pytest.mark.cuda
 def test_on_a_gpu(operator_of, exact):
     assert errors(propagate(operator_of(TOY).cuda(), correct=TOY), exact).max() < 0.04
+
+
+def test_doubtful_draws_fail_where_the_operator_runs_away(operator_of):
+    toy = Toy(bend=0.0)
+    sound = operator_of(toy, held_out=100)
+    wild = operator_of(toy, lambda s: 1e3 * (s[:, :1] > s[:, 0].quantile(0.99)) + 0 * s)
+    wild.held_out = sound.held_out
+    expected, variances = propagate(sound, samples=2048).variance, []
+    for odds in (-3.0, -20.0):
+        wild.failures = Failures(np.array([odds]), np.zeros(1), np.zeros((1, 1)))
+        variances.append(propagate(wild, samples=2048).variance)
+    assert variances[0] == pytest.approx(expected, rel=0.15)
+    assert variances[1].min() > 100 * expected.max()
