@@ -134,7 +134,8 @@ def require_public_names(app, environment):
     for part in PARTS:
         package = import_module(f"dinokit.{part}")
         for name in getattr(package, "__all__", dir(package)):
-            if f"dinokit.{part}.{name}" not in environment.domains["py"].objects:
+            homes = {f"dinokit.{own}.{name}" for own in (part, "data")}  # `pde` shares some.
+            if homes.isdisjoint(environment.domains["py"].objects):
                 logging.getLogger(__name__).warning(f"The reference lacks dinokit.{part}.{name}.")
 
 
