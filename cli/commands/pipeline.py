@@ -46,6 +46,7 @@ def run(
 
     from dinokit.data.store.header import HEADER_NAME
     from dinokit.data.support.files import require_own_folder
+    from dinokit.data.support.launchers import working_alone
     from dinokit.operators import TrainingSettings
     from dinokit.operators.training.run import check_settings
     from dinokit.pde import GenerationSettings
@@ -56,7 +57,8 @@ def run(
     on_first_rank(comm, lambda: check_settings(TrainingSettings(**training)))
     on_first_rank(comm, lambda: require_own_folder(out, f"data/{HEADER_NAME}", "run"))
     data = make_dataset(problem, out / "data", generation, reserved=TrainingSettings.model_fields)
-    on_first_rank(comm, lambda: _train_and_report(data, out, training, compare))
+    with working_alone():
+        on_first_rank(comm, lambda: _train_and_report(data, out, training, compare))
 
 
 def _train_and_report(data: Dataset, out: Path, settings: dict[str, Any], compare: bool) -> None:

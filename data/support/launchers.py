@@ -1,7 +1,10 @@
 """What a launcher of parallel jobs, such as `mpiexec` or `srun`, has told this process."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +33,14 @@ _LAUNCHERS = {
     "SLURM_STEP_TASKS_PER_NODE",
     "a PMI launcher": "PMI_SIZE PMI_RANK PMI_SIZE PMI_LOCAL_RANK PMI_LOCAL_SIZE",
 }
+_IS_ALONE = ContextVar("is_alone", default=False)
+
+
+@contextlib.contextmanager
+def working_alone() -> Iterator[None]:
+    """Let this block run as if no launcher had started it, while the other ranks wait."""
+    with _IS_ALONE.set(True):
+        yield
 
 
 def launch() -> Launch:
@@ -38,6 +49,8 @@ def launch() -> Launch:
     A command that is typed into an interactive `srun` shell runs alone, however many tasks the
     shell was given.
     """
+    if _IS_ALONE.get():
+        return Launch()
     for launcher, names in _LAUNCHERS.items():
         mark, *numbers = names.split()
         if mark in os.environ:

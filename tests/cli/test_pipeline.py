@@ -21,6 +21,7 @@ def test_a_run_reports_once_and_leaves_plots(run):
     out, printed = run
     assert printed.out.count("without Jacobians") == 1
     assert "Solving: 60/60" in printed.err
+    assert "works alone" not in printed.err
     assert "\x1b" not in printed.err
     pictures = {file.stem: file.read_bytes()[:4] for file in (out / "plots").iterdir()}
     assert pictures == dict.fromkeys(["sample", "spectrum", "learning", "predictions"], b"\x89PNG")
