@@ -13,7 +13,7 @@ from dinokit.cli.output.display import say, show_rows
 
 _NAMES = (
     *("generate", "scaling", "sizes"),
-    *("step", "jax", "train", "accuracy", "operators", "optimizers"),
+    *("step", "jax", "train", "accuracy", "operators", "coarse", "optimizers"),
     *("infer", "posteriors", "control", "design"),
     *("update", "curvature", "newton"),
 )

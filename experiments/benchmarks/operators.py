@@ -1,9 +1,7 @@
 """The public benchmarks `darcy` and `helmholtz`, beside the FNO of the `neuraloperator` library."""
 
-import json
 import shutil
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +10,9 @@ import numpy as np
 import torch
 
 from dinokit.data import Dataset, open_dataset
-from dinokit.data.support.files import write_atomically
 from dinokit.experiments.benchmarks.commands import working_folder
 from dinokit.experiments.benchmarks.neuraloperator_fno import SIZES, fno_error
+from dinokit.experiments.benchmarks.runs import kept
 from dinokit.experiments.benchmarks.timing import Row
 from dinokit.operators import train
 from dinokit.pde import generate, load_problem
@@ -47,7 +45,7 @@ def compare(root: Path, name: str, samples: int, *, quick: bool = False) -> Iter
             generate(problem, folder / kind, samples=count, start=test, **settings)
             return {}
 
-        return float(_kept(folder / f"{kind}.json", work)["seconds"])
+        return float(kept(folder / f"{kind}.json", work)["seconds"])
 
     storage: dict[str, Any] = {"random_rows": 2} if quick else {}
     ours = solved("data", samples, **storage)
@@ -76,7 +74,7 @@ def compare(root: Path, name: str, samples: int, *, quick: bool = False) -> Iter
             "mean relative error": found["error"],
         }
 
-    own = _kept(folder / "model.json", trained)
+    own = kept(folder / "model.json", trained)
     yield row(f"dinokit, {own['kind']}", samples, ours, own)
 
     each = solved("timed", few := min(samples, _TEST), jacobians="none") / few
@@ -91,21 +89,10 @@ def compare(root: Path, name: str, samples: int, *, quick: bool = False) -> Iter
 
     for size in reversed(SIZES):
         for label, count in (("cost", more), ("samples", samples)):
-            found = _kept(folder / f"fno {size} {label}.json", partial(peer, size, count))
+            found = kept(folder / f"fno {size} {label}.json", partial(peer, size, count))
             yield row(f"FNO of {size}, equal {label}", count, each * count, found)
 
 
 def _images(data: Dataset) -> tuple[torch.Tensor, torch.Tensor]:
     m, q = data.on_grid()
     return torch.from_numpy(m), torch.from_numpy(q)
-
-
-def _kept(file: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Return the results of some work with its CPU seconds, from `file` if it was done before."""
-    if not file.exists():
-        start = time.process_time()
-        found = work()
-        write_atomically(
-            file, json.dumps(found | {"seconds": time.process_time() - start}).encode()
-        )
-    return dict(json.loads(file.read_text()))

@@ -3,7 +3,9 @@
 import json
 import shutil
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +25,31 @@ def trained(data: Path, seeds: Sequence[int], **settings: Any) -> dict[str, floa
 
     On the CPU these are the seconds that it computed, which other jobs change least.
     """
-    results = []
-    for seed in seeds:
-        folder = model_folder(data, seed, **settings)
-        if not (file := folder / "benchmark.json").exists():
-            shutil.rmtree(folder, ignore_errors=True)  # A resumed run would look quicker.
-            done = run_dinokit("train", data, "--out", folder, "--seed", seed, *_options(settings))
-            errors = json.loads((folder / "errors.json").read_text())
-            seconds = done.cpu_seconds if settings.get("device") == "cpu" else done.seconds
-            write_atomically(file, json.dumps(errors | {"seconds": seconds}).encode())
-        results.append(json.loads(file.read_text()))
+
+    def work(folder: Path, seed: int) -> dict[str, Any]:
+        shutil.rmtree(folder, ignore_errors=True)  # A resumed run would look quicker.
+        done = run_dinokit("train", data, "--out", folder, "--seed", seed, *_options(settings))
+        seconds = done.cpu_seconds if settings.get("device") == "cpu" else done.seconds
+        return json.loads((folder / "errors.json").read_text()) | {"seconds": seconds}
+
+    folders = {seed: model_folder(data, seed, **settings) for seed in seeds}
+    results = [kept(at / "benchmark.json", partial(work, at, seed)) for seed, at in folders.items()]
     keys = "seconds", "output_error", "jacobian_error"
     return {key: statistics.median(result[key] for result in results) for key in keys}
+
+
+def kept(file: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Return the results of some work, from `file` if it was done before.
+
+    Their `seconds` are those that this process computed, unless the work gives its own.
+    """
+    if not file.exists():
+        start = time.process_time()
+        found = work()
+        write_atomically(
+            file, json.dumps({"seconds": time.process_time() - start} | found).encode()
+        )
+    return dict(json.loads(file.read_text()))
 
 
 def model_folder(data: Path, seed: int, **settings: Any) -> Path:

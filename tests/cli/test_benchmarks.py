@@ -18,6 +18,7 @@ from launch import DINOKIT, run
         ("posteriors", "95% intervals cover"),
         ("sizes", "small"),
         ("operators", "mean relative error"),
+        ("coarse", "output error"),
         ("control", "true CVaR"),
         ("design", "true gain"),
     ],
