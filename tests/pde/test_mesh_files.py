@@ -120,6 +120,65 @@ def test_curved_cells_have_gmshs_volume(model, tmp_path, dimension, boxes, incom
         assert volume(mesh) == pytest.approx((np.abs(determinants) @ weights).sum(), rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("suffix", "binary", "order"), [(".vtk", 1, 1), (".mesh", 0, 2), (".bdf", 0, 1), (".unv", 0, 2)]
+)
+def test_gmshs_exports_keep_their_groups(model, tmp_path, suffix, binary, order):
+    model.occ.addRectangle(0, 0, 0, 2, 1, tag=7)
+    model.occ.synchronize()
+    model.addPhysicalGroup(2, [7], 7)
+    model.addPhysicalGroup(1, [4], 4)
+    model.mesh.setTransfiniteCurve(4, 3)
+    model.mesh.generate(2)
+    model.mesh.setOrder(order)
+    mesh, cells, facets, _ = read_mesh(saved(tmp_path / f"a{suffix}", Binary=binary))
+    assert (volume(mesh), mesh.geometry.cmaps[0].degree) == (pytest.approx(2), order)
+    assert len(cells.find(7)) == len(model.mesh.getElements(2)[1][0])
+    assert middles(mesh, facets, 4) == [[0, 0.25], [0, 0.75]]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        "LINES 1 3\n2 3 0\nPOLYGONS 2 8\n3 0 1 2\n3 0 2 3",
+        "POLYGONS 3 6\nOFFSETS int\n0 3 6\nCONNECTIVITY int\n0 1 2 0 2 3\n"
+        "LINES 2 2\nOFFSETS int\n0 2\nCONNECTIVITY int\n3 0",
+    ],
+)
+def test_a_surface_as_vtk_itself_writes_it(tmp_path, cells):
+    text = (
+        "# vtk DataFile Version 5.1\n\nASCII\nDATASET POLYDATA\nFIELD FieldData 1\nTIME 1 1 double"
+        "\n2\nPOINTS 4 float\n0 0 0 1 0 0\n1 1 0 0 1 0\nMETADATA\nINFORMATION 1\nDATA 2 0 1.4\n\n"
+        f"{cells}\nPOINT_DATA 4\nVECTORS u double\n{'0 0.5 nan ' * 4}\nCELL_DATA 3\n"
+        "SCALARS a float 1\nLOOKUP_TABLE default\n1 2 3\nFIELD f 1\nthe%20rock 1 3 long\n7 10 20\n"
+    )
+    (path := tmp_path / "a.vtk").write_text(text)
+    mesh, tagged, facets, _ = read_mesh(path, tags="the rock")
+    assert middles(mesh, tagged, 20) == pytest.approx(np.array([[1, 2]]) / 3)
+    assert middles(mesh, facets, 7) == [[0, 0.5]]
+    path.write_text(text[:-4])
+    with pytest.raises(InputError, match="ends before"):
+        read_mesh(path)
+
+
+def test_elements_that_share_a_number_are_not_lost(tmp_path):
+    (path := tmp_path / "a.msh").write_text(
+        "$MeshFormat\n2.2 0 8\n$EndMeshFormat\n$Nodes\n4\n1 0 0 0\n2 1 0 0\n3 1 1 0\n4 0 1 0\n"
+        "$EndNodes\n$Elements\n2\n1 2 0 1 2 3\n1 2 0 1 3 4\n$EndElements\n"
+    )
+    with pytest.raises(InputError, match="for its 2 elements"):
+        read_mesh(path)
+
+
+def test_a_beam_may_name_a_node_that_orients_it(tmp_path):
+    deck = "*Node\n1, 0\n2, 1\n3, 3\n4, 6\n9, 0, 1\n*Element, type=B31\n"
+    (path := tmp_path / "a.inp").write_text(deck + "1, 1, 2, 9\n2, 2, 3, 9\n3, 3, 4, 9\n")
+    assert sorted(read_mesh(path).mesh.geometry.x[:, 0]) == [0, 1, 3, 6]
+    path.write_text(deck + "1, 1\n2, 2, 3\n3, 3, 4\n")
+    with pytest.raises(InputError, match="element 1 does not have 2 nodes"):
+        read_mesh(path)
+
+
 def test_a_line_that_was_never_embedded_is_named(model, tmp_path):
     model.occ.addRectangle(0, 0, 0, 2, 1)
     drain = model.occ.addLine(model.occ.addPoint(0.5, 0.5, 0), model.occ.addPoint(1.5, 0.5, 0))
@@ -212,6 +271,19 @@ def test_exodus_blocks_and_side_sets(tmp_path):
     mesh, cells, facets, tags = read_mesh(path)
     assert (tags, len(cells.values)) == ({"left": 30}, 1)
     assert middles(mesh, facets, 30) == [[0, 0.5, 0.5]]
+
+
+@pytest.mark.parametrize(("kind", "side"), [("QUAD4", 4), ("SHELL4", 6)])
+@pytest.mark.parametrize("axes", [2, 3])
+def test_exodus_counts_the_faces_of_shells_among_their_sides(tmp_path, kind, side, axes):
+    meshio.Mesh(SQUARE[:4, :axes], [("quad", [range(4)])]).write(path := tmp_path / "a.exo")
+    with netCDF4.Dataset(path, "a") as file:
+        file["connect1"].elem_type = kind
+        file.createDimension("one", 1)
+        for name, value in {"elem_ss1": 1, "side_ss1": side, "ss_prop1": 30}.items():
+            file.createVariable(name, "i4", "one")[:] = value
+    mesh, _, facets, _ = read_mesh(path)
+    assert middles(mesh, facets, 30) == [[0, 0.5]]
 
 
 def test_legacy_xml_with_both_kinds_of_markers(tmp_path):

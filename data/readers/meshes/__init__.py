@@ -12,7 +12,9 @@ from dinokit.data.readers.meshes.abaqus import read_abaqus
 from dinokit.data.readers.meshes.content import MeshFile
 from dinokit.data.readers.meshes.dolfin_xml import read_dolfin_xml
 from dinokit.data.readers.meshes.exodus import read_exodus
-from dinokit.data.readers.meshes.msh import read_msh
+from dinokit.data.readers.meshes.medit import read_medit
+from dinokit.data.readers.meshes.msh import read_msh, read_with_gmsh
+from dinokit.data.readers.meshes.vtk import read_vtk
 from dinokit.data.readers.meshes.vtu import read_vtu
 from dinokit.data.readers.meshes.with_meshio import read_with_meshio
 from dinokit.data.readers.meshes.xdmf import read_xdmf
@@ -24,6 +26,9 @@ _READERS: dict[tuple[str, ...], Callable[[Path], MeshFile]] = {
     (".msh", ".msh2", ".msh4"): read_msh,
     (".xdmf", ".xmf"): read_xdmf,
     (".vtu", ".pvtu", ".pvd"): read_vtu,
+    (".vtk",): read_vtk,
+    (".mesh",): read_medit,
+    (".unv",): read_with_gmsh,
     (".inp",): read_abaqus,
     (".e", ".exo", ".ex2", ".g", ".gen"): read_exodus,
     (".xml", ".xml.gz"): read_dolfin_xml,

@@ -22,7 +22,7 @@ _FACES = {"tetra": "012 031 132 230", "hexahedron": "0123 4765 0451 1562 2673 37
 _FACES |= {"wedge": "012 354 0341 1452 2530"}
 # The dimension of each family of elements. The group in its name is the number of nodes.
 _FAMILIES = {
-    r"(?:[A-Z]*C3D|SC|COH3D|Q3D)(\d+)": 3,
+    r"(?:[A-Z]*C3D|SC|COH3D|[QF]3D)(\d+)": 3,
     r"(?:CPEG|CP[ES]|CG?AX|D?C+2D|DC+AX|AC2D|ACAX|COH2D|M3D|R3D|SFM3D|D?S|STRI)(\d)": 2,
     r"(?:T[23]D|R2D|DC+1D)(\d)": 1,
 }
@@ -70,8 +70,7 @@ class _Deck:
                 place = [float(x.lower().replace("d", "e") or 0) for x in line[1:4]]
                 self.nodes[number] = place + [0.0] * (3 - len(place))
         elif keyword == "ELEMENT" and (found := _element(options["TYPE"].upper())):
-            table = np.array([x for line in lines for x in line if x], dtype=np.int64)
-            table = table.reshape(-1, found[1] + 1)
+            table = _rows(lines, found[1] + 1)
             numbers = table[:, 0].tolist()
             self.blocks.append((table[:, 0], Block(shape_of(*found), table[:, 1:])))
         elif keyword in self.sets:
@@ -162,9 +161,23 @@ def _element(name: str) -> tuple[int, int] | None:
             return dimension, int(found[1])
     if beam := re.match(r"(?:B|PIPE)[23]([123])", name):
         return 1, 3 if beam[1] == "2" else 2
-    if re.match(r"SPRING|DASHPOT|MASS|ROTARYI|CONN|GAP|DCOUP|HEATCAP", name):
+    if re.match(r"SPRING|DASHPOT|MASS|ROTARYI|CONN|GAP|DCOUP|HEATCAP|D$", name):
         return None
     raise ValueError(f"it has elements of the unknown type {name}")
+
+
+def _rows(lines: _Lines, width: int) -> np.ndarray:
+    """An element takes several lines, or one that may have further nodes, as to orient a beam."""
+    rows: list[list[str]] = []
+    for line in lines:
+        words = list(filter(None, line))
+        if rows and len(rows[-1]) < width:
+            rows[-1] += words
+        else:
+            rows.append(words[:width])
+    if wrong := [row[0] for row in rows if len(row) != width]:
+        raise ValueError(f"its element {wrong[0]} does not have {width - 1} nodes")
+    return np.array(rows, dtype=np.int64).reshape(-1, width)
 
 
 def _ends_first(nodes: np.ndarray, points: np.ndarray) -> np.ndarray:

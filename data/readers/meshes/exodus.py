@@ -23,17 +23,18 @@ def read_exodus(path: Path) -> MeshFile:
         arrays = file.variables
         axes = [arrays[name][:] for name in ("coordx", "coordy", "coordz") if name in arrays]
         content = MeshFile(path, np.transpose(axes or arrays["coord"][:]), [])
+        faces = []  # How many sides of each block's cells come before their edges.
         for key, name, number in _sets(arrays, "connect", "eb"):
             nodes, kind = arrays[key][:] - 1, arrays[key].elem_type.upper()
             block = Block(shape_of(_DIMENSIONS.get(kind[:3], 3), nodes.shape[1]), nodes)
             content.blocks.append(block)
+            is_shell = "SHE" in kind or (kind.startswith("TRI") and content.points.shape[1] == 3)
+            faces.append(2 * (is_shell and block.dimension == 2))
             content.groups.append(Group(name, number, block.dimension, block.vertices))
         for key, name, number in _sets(arrays, "elem_ss", "ss"):
             cells, sides = arrays[key][:] - 1, arrays[key.replace("elem", "side")][:] - 1
-            for block in content.blocks:
+            for block, first in zip(content.blocks, faces, strict=True):
                 own = (cells >= 0) & (cells < len(block.nodes))
-                # A shell's first two sides are its faces.
-                first = 2 * (block.dimension == 2 and content.points.shape[1] == 3)
                 for side in np.unique(sides[own]).tolist() if block.shape != "wedge" else ():
                     some = cells[own & (sides == side)]
                     if side < first:

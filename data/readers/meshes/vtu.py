@@ -76,24 +76,30 @@ def _piece(file: _File, piece: Element) -> MeshFile:
         return {array.get("Name", ""): [file.array(array)] for array in numeric}
 
     ((points,),) = arrays("Points").values()
-    content = MeshFile(file.path, points, [], point_data=arrays("PointData"))
-    cells, data = arrays("Cells"), arrays("CellData")
-    nodes, ends, types = (
-        cells[n][0].astype(np.int64) for n in ("connectivity", "offsets", "types")
-    )
-    widths = np.diff(ends, prepend=0)
+    cells = arrays("Cells")
+    nodes, ends, types = (cells[name][0] for name in ("connectivity", "offsets", "types"))
+    blocks = blocks_of(file.path, nodes, ends, types, arrays("CellData"))
+    return MeshFile(file.path, points, blocks, point_data=arrays("PointData"))
+
+
+def blocks_of(
+    path: Path, nodes: np.ndarray, ends: np.ndarray, types: np.ndarray, data: Arrays
+) -> list[Block]:
+    """Sort VTK's cells by their type. `ends` has the place in `nodes` where each cell ends."""
+    nodes, ends, types = (array.astype(np.int64) for array in (nodes, ends, types))
+    widths, blocks = np.diff(ends, prepend=0), []
     for kind, width in zip(*np.divmod(np.unique(types << 32 | widths), 2**32), strict=True):
         like = {3: 5, 4: 9}.get(width) if kind == _POLYGON else kind
         if (shape := next((name for name in _TYPES if like in _TYPES[name]), None)) is None:
             raise InputError(
-                f"{file.path} has cells of VTK's type {kind}. Mesh it with triangles, "
+                f"{path} has cells of VTK's type {kind}. Mesh it with triangles, "
                 "quadrilaterals, tetrahedra or hexahedra."
             )
         own = (types == kind) & (widths == width)
         columns = np.array(_PIXELS.get(kind, range(width))) - width
         values = {name: [array[own]] for name, (array,) in data.items()}
-        content.blocks.append(Block(shape, nodes[ends[own, None] + columns], values))
-    return content
+        blocks.append(Block(shape, nodes[ends[own, None] + columns], values))
+    return blocks
 
 
 class _File:

@@ -1,5 +1,6 @@
-"""Legacy VTK, Medit, MED, Nastran and the other formats that meshio reads."""
+"""MED, Nastran, SU2 and the other formats that meshio reads."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,13 @@ def read_with_meshio(path: Path, kind: str | None = None) -> MeshFile:
             f"{path} is not a mesh file of a known format. Give .msh, .xdmf, .inp, .vtu, .vtk, "
             ".mesh, .exo, .xml or another that meshio reads."
         )
-    mesh = read(str(path))
+    try:
+        mesh = read(_bulk_data(path) if kind == "nastran" else str(path))
+    except KeyError as error:
+        raise InputError(
+            f"meshio does not know {error} in {path}. If that is a kind of cell, save the mesh as "
+            ".msh, .vtu or .xdmf."
+        ) from None
     content = MeshFile(path, mesh.points, [])
     content.point_data = {name: [values] for name, values in mesh.point_data.items()}
     for at, cells in enumerate(mesh.cells):
@@ -48,6 +55,16 @@ def read_with_meshio(path: Path, kind: str | None = None) -> MeshFile:
         if isinstance(pair, np.ndarray) and pair.shape == (2,) and pair.dtype.kind in "iu":
             content.names[int(pair[1]), int(pair[0])] = name
     return content
+
+
+def _bulk_data(path: Path) -> io.StringIO:
+    """Return a whole Nastran deck, also for a mesh that is meant to be included in one."""
+    text = path.read_text(errors="replace")
+    if "BEGIN BULK" not in text:
+        text = f"BEGIN BULK\n{text}\nENDDATA\n"
+    if "ENDDATA" not in text:  # meshio would wait for it for ever.
+        raise ValueError("it does not end in ENDDATA")
+    return io.StringIO(text)
 
 
 def _shape(cells: Any, path: Path) -> str:
