@@ -29,6 +29,10 @@ IN_FRAMEWORKS = """With Hugging Face's Trainer, use `dinokit.optim.TrainerMixin`
     def backward(self, loss):
         self.optimizers().backward(loss)
 """
+_add_param_group, _state_dict, _zero_grad = (
+    torch_private.never_compiled(method)
+    for method in (Optimizer.add_param_group, Optimizer.state_dict, Optimizer.zero_grad)
+)
 
 
 class LossOptimizer(Optimizer):
@@ -136,7 +140,7 @@ class LossOptimizer(Optimizer):
         return loss if loss is not None or value is _UNSEEN else value
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
+        _zero_grad(self, set_to_none)
         self._ledger.clear()
         self._ledger.spent = GradientMark.of(self._parameters()) if not set_to_none else None
         self._ledger.clearings += 1
@@ -158,7 +162,7 @@ class LossOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name, value in (self.defaults | param_group).items():
             check_hyperparameter(name, value)
-        super().add_param_group(each_once(param_group))
+        _add_param_group(self, each_once(param_group))
 
     def synchronize(self) -> None:
         """Wait for the device, and raise if it has skipped a step.
@@ -169,7 +173,7 @@ class LossOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         self.synchronize()
-        return super().state_dict()
+        return _state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of the state, at its own precision; torch would cast it to the weights'."""

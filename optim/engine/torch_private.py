@@ -1,5 +1,7 @@
 """Every use of torch's private parts. Each has a public fallback, or fails before any step."""
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +34,22 @@ join = _private("_utils._flatten_dense_tensors", _join)
 split = _private("_utils._unflatten_dense_tensors", _split)
 copy_each = _private("_foreach_copy_", _copy_each)
 # The public one imports the compiler at once, which takes seconds.
-never_compiled = _private("_disable_dynamo", torch.compiler.disable)
+_disable = _private("_disable_dynamo", torch.compiler.disable)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep `torch.compile` out of a function, without loading it for a program that has not.
+
+    A method of torch's `Optimizer` is taken from within its own guard, which would load it.
+    """
+    plain = getattr(function, "__wrapped__", function)
+    guarded = function if plain is not function else _disable(function)
+
+    @functools.wraps(plain)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return (guarded if "torch._dynamo" in sys.modules else plain)(*arguments, **keywords)
+
+    return call
 
 
 def may_have_hooks(tensor: Tensor) -> bool:

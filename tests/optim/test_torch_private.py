@@ -1,11 +1,14 @@
 """A change in torch's private parts costs speed at most, or fails before the first step."""
 
+import sys
+
 import pytest
 import torch
 
 from dinokit import optim
 from dinokit.optim.curvature import graph
 from dinokit.optim.engine import torch_private
+from launch import run
 
 from . import zoo
 
@@ -43,3 +46,17 @@ def test_a_scaler_whose_private_methods_are_renamed_still_unscales_the_loss():
     scaler, build = Renamed("cpu"), zoo.ALL["NGNMD"]
     found, expected = (zoo.trained(build, s, dtype=torch.float32) for s in (step, zoo.plain_step))
     zoo.assert_close(found, expected, 1e-6)
+
+
+def test_a_small_run_never_loads_the_compiler():
+    script = """
+import sys, torch
+from dinokit.optim import SOAP
+optimizer = SOAP([weight := torch.ones(3, 2, requires_grad=True)])
+optimizer.zero_grad()
+optimizer.backward(weight.square().sum())
+optimizer.step()
+optimizer.state_dict()
+print((weight < 1).all().item(), "torch._dynamo" in sys.modules)
+"""
+    assert run(sys.executable, "-c", script).succeeded().out.split() == ["True", "False"]
