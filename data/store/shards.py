@@ -24,7 +24,6 @@ _REMEDY = (
     "Run the same `dinokit generate` again to remake its samples, import them again into a new "
     "folder, or delete the file."
 )
-_LARGE_ROW = 2**17  # From so many bytes on, a call for each row costs less than stacking them.
 
 
 @dataclass(frozen=True)
@@ -172,7 +171,9 @@ class ShardWriter:
         if not samples and not failures:
             return
         name = f"shard-{min([*samples, *failures]):09d}-{secrets.token_hex(4)}.h5"
-        with hdf5.creating(self._folder / name) as file:
+        keys = next(iter(samples.values()), ())
+        stacks = {key: [np.asarray(sample[key]) for sample in samples.values()] for key in keys}
+        with hdf5.creating(self._folder / name, stacks=stacks) as file:
             hdf5.write_texts(file, fingerprint=self._fingerprint, failures=json.dumps(failures))
             file.attrs["indices"] = np.array(list(samples), dtype=np.int64)
             if failed:
@@ -180,12 +181,5 @@ class ShardWriter:
                 parts = list(failed), points, list(map(checksum, points))
                 file.create_group("failed").update(zip(_FAILED, parts, strict=True))
             checksums = file.create_group("checksums")
-            for key in next(iter(samples.values()), ()):
-                rows = [sample[key] for sample in samples.values()]
-                if rows[0].nbytes < _LARGE_ROW:
-                    file[key] = np.stack(rows)
-                else:
-                    array = file.create_dataset(key, (len(rows), *rows[0].shape), rows[0].dtype)
-                    for place, row in enumerate(rows):
-                        array[place] = row
+            for key, rows in stacks.items():
                 checksums[key] = np.array([checksum(row) for row in rows], dtype=np.uint32)

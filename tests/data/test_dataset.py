@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 
 import h5py
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import toy
 from dinokit.data import DatasetError, import_dataset, open_dataset
-from dinokit.data.store.hdf5 import DamagedFileError
+from dinokit.data.store.hdf5 import DamagedFileError, creating
 from dinokit.data.store.lazy import LazyArray
 from dinokit.data.store.shards import ShardWriter
 
@@ -175,6 +176,24 @@ def test_a_shard_with_other_contents_is_damaged(copy, edit):
         edit(file)
     with pytest.raises(DamagedFileError):
         open_dataset(copy)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_large_file_is_the_same_with_and_without_direct_writes(tmp_path, monkeypatch, is_refused):
+    def refuse(name, flags, *rest, usual=os.open):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        return usual(name, flags, *rest)
+
+    if is_refused:
+        monkeypatch.setattr(os, "open", refuse)
+    rng = np.random.default_rng(0)
+    arrays = {"wide": rng.random((3, 601, 599)).mT, "one": rng.random(3), "none": np.ones((3, 0))}
+    with creating(tmp_path / "a.h5", stacks={k: list(v) for k, v in arrays.items()}) as file:
+        file["first"] = [1, 2]
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert all(np.array_equal(file[name], arrays[name]) for name in arrays)
+        assert list(file["first"]) == [1, 2]
 
 
 def test_jacobians_that_do_not_fit_their_samples_are_refused(tmp_path):
