@@ -22,6 +22,7 @@ from dinokit.data.support.errors import InputError
 
 Product = Callable[[np.ndarray], np.ndarray]
 _LARGEST_GRAM = 2048
+_SNAPSHOTS_PER_DIRECTION, _SNAPSHOT_NUMBERS = 4, 2**24
 
 
 def active_subspace(data: Dataset, rank: int, *, seed: int = 0, passes: int = 3) -> Basis:
@@ -174,8 +175,30 @@ def _principal_components(
         return np.asarray(sum(rows.T @ (rows @ block) for rows in rests)) / (len(samples) - 1)
 
     rank, sizes = min(rank, len(samples) - 1), np.sqrt(metric.diagonal())
-    values, decoder, encoder = _dominant(apply_covariance, metric.dot, sizes, rank, seed, passes)
+    found = None
+    if len(samples) <= min(_SNAPSHOTS_PER_DIRECTION * rank, _SNAPSHOT_NUMBERS // len(mean)):
+        found = _by_snapshots(rest(samples[:]), metric, rank)
+    values, decoder, encoder = found or _dominant(
+        apply_covariance, metric.dot, sizes, rank, seed, passes
+    )
     return Basis(encoder, decoder, mean, values)
+
+
+def _by_snapshots(
+    rows: np.ndarray, metric: Any, rank: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Return what `_dominant` does from the Gram matrix of a few centred samples.
+
+    Return None if one of the directions would be lost in its rounding.
+    """
+    squares, turn = scipy.linalg.eigh(rows @ (metric @ rows.T), driver="evd")
+    squares, turn = squares[::-1][:rank], turn[:, ::-1][:, :rank]
+    if not squares[-1] > 1e-13 * squares[0] > 0:
+        return None
+    vectors = rows.T @ (turn / np.sqrt(squares))
+    root = scipy.linalg.cholesky(vectors.T @ (metric @ vectors))  # Near the identity.
+    vectors = vectors @ np.linalg.inv(root)
+    return squares / (len(rows) - 1), vectors, metric @ vectors
 
 
 def _in_white_noise(

@@ -53,6 +53,17 @@ def test_the_pod_matches_a_dense_solver(toy_data):
     assert basis.mean == pytest.approx(toy_data.outputs[:].mean(axis=0))
 
 
+def test_the_pod_of_few_samples_matches_a_dense_solver(toy_data):
+    few = toy_data.subset(slice(12))
+    assert_solves(pod(few, 4), np.cov(few.outputs[:].T), np.eye(6), 1e-9)
+
+
+def test_the_pod_of_samples_in_a_plane_is_orthonormal(tmp_path):
+    m = np.random.default_rng(0).standard_normal((8, 2))
+    basis = pod(import_dataset({"parameters": m, "outputs": np.tile(m, 3)}, tmp_path), 4)
+    assert basis.encoder.T @ basis.decoder == pytest.approx(np.eye(4), abs=1e-10)
+
+
 def test_without_a_prior_the_kle_comes_from_the_samples(toy_data, tmp_path):
     m = toy_data.parameters[:]
     data = import_dataset({"parameters": m, "outputs": toy_data.outputs[:]}, tmp_path)
