@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy
+from numpy.typing import DTypeLike
 
 from dinokit.data.gaussian import sparse_root
 from dinokit.data.space import Part, Space
@@ -35,20 +36,31 @@ def random_row_counts(most: int, outputs: Space) -> list[int]:
     return [min(most, part.size) for part in outputs]
 
 
-def direction_sampler(most: int, outputs: Space) -> Callable[[np.random.Generator], np.ndarray]:
+def direction_sampler(
+    most: int, outputs: Space, dtype: DTypeLike
+) -> Callable[[np.random.Generator], np.ndarray]:
     """Return what draws V (rows, dQ), whose rows for a part have its inner product as E[V^T V].
 
     Each row mixes all outputs of one part with random signs, which varies less than picking some.
     """
     counts = random_row_counts(most, outputs)
-    roots = [sparse_root(part.inner_product) for part in outputs]
+    roots = [
+        sparse_root(part.inner_product / (count if count < part.size else 1)).astype(dtype)
+        for part, count in zip(outputs, counts, strict=True)
+    ]
+
+    def mixes(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
+        if count == size:
+            return np.eye(size, dtype=dtype)
+        octets = np.frombuffer(rng.bytes(size * count // 8 + 1), dtype=np.uint8)
+        signs = 2 * np.unpackbits(octets, count=size * count).view(np.int8) - 1
+        return signs.reshape(size, count).astype(dtype)
 
     def draw(rng: np.random.Generator) -> np.ndarray:
-        directions = np.zeros((sum(counts), outputs.size))
-        blocks = np.split(directions, np.cumsum(counts)[:-1])
+        columns = np.zeros((outputs.size, sum(counts)), dtype)
+        blocks = np.split(columns, np.cumsum(counts)[:-1], axis=1)
         for part, root, block in zip(outputs, roots, blocks, strict=True):
-            signs = (2.0 * rng.integers(2, size=(part.size, len(block))) - 1) / np.sqrt(len(block))
-            block[:, part.entries] = (root @ (np.eye(part.size) if part.size <= most else signs)).T
-        return directions
+            block[part.entries] = root @ mixes(rng, part.size, block.shape[1])
+        return columns.T
 
     return draw

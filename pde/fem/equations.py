@@ -82,7 +82,7 @@ class Equations:
     def has_fixed_load(self) -> bool:
         """Whether F(0) is the same for every parameter."""
         load = expand_derivatives(ufl.replace(self._form, {self._u: ufl.zero(self._u.ufl_shape)}))
-        return not self._parameters.functions.keys() & load.coefficients()
+        return not self._parameters.functions.keys() & inputs_of(load)
 
     @property
     def prolongation(self) -> sparse.csr_array:
@@ -122,13 +122,13 @@ class Equations:
         self._load(self.state(x, given), given)
         return self.unknowns.factor(self._tangent.assemble())
 
-    def coupling(self, x: np.ndarray, given: Given, *, transpose: bool) -> sparse.csr_array:
-        """Return dF/dm at fixed boundary values, or its transpose."""
+    def coupling(self, x: np.ndarray, given: Given) -> sparse.csr_array:
+        """Return dF/dm at fixed boundary values."""
         self._load(self.state(x, given), given)
-        if not self.unknowns.are_tied:
-            return self._coupling.assemble(transpose=transpose)
-        tied = sparse.csr_array(self.unknowns.restrict(self._coupling.assemble(transpose=False)))
-        return tied.T if transpose else tied
+        matrix = self._coupling.assemble()
+        return (
+            sparse.csr_array(self.unknowns.restrict(matrix)) if self.unknowns.are_tied else matrix
+        )
 
     def weighted_coupling(self, x: np.ndarray, given: Given, states: np.ndarray) -> np.ndarray:
         """Return dF/dm at fixed boundary values, with each column of `states` as test function."""

@@ -158,7 +158,7 @@ class _Integral:
 
     def derivatives(self) -> tuple[sparse.csr_array, sparse.csr_array]:
         row = np.zeros(self._size) if self._by_state is None else self._by_state.assemble()
-        return sparse.csr_array(row[None]), self._by_m.assemble(transpose=False)
+        return sparse.csr_array(row[None]), self._by_m.assemble()
 
 
 class _Values:

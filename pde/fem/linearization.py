@@ -12,6 +12,8 @@ from dinokit.pde.fem.equations import Equations, Given
 from dinokit.pde.fem.known_values import Snapshot
 from dinokit.pde.fem.stacking import Stacked
 from dinokit.pde.fem.tangent import Tangent
+from dinokit.pde.linear.interface import transposed
+from dinokit.pde.linear.products import times
 
 _ROWS_AT_ONCE = 128
 
@@ -41,14 +43,14 @@ class ProblemLinearization:
     def jvp(self, dm: np.ndarray) -> np.ndarray:
         """Return J @ dm, for a vector (dM,) or a block (dM, k), by tangent solves."""
         dm, (observe, direct) = directions(dm, len(self._given.m)), self._outputs
-        change = self._tangent.factor.solve_and_apply(observe, self._coupling @ dm)
+        change = self._tangent.factor.solve_and_apply(observe, times(self._coupling, dm))
         return change if direct is None else change + direct @ dm
 
     def vjp(self, w: np.ndarray) -> np.ndarray:
         """Return J.T @ w, for a vector (dQ,) or a block (dQ, k), by adjoint solves."""
         w, (observe, direct) = directions(w, len(self.value)), self._outputs
-        factor, left = self._tangent.factor, self._coupling_transposed
-        change = factor.solve_and_apply(left, observe.T @ w, transpose=True)
+        factor, left = self._tangent.factor, transposed(self._coupling)
+        change = factor.solve_and_apply(left, times(transposed(observe), w), transpose=True)
         return change if direct is None else change + direct.T @ w
 
     def jacobian(self) -> np.ndarray:
@@ -57,15 +59,15 @@ class ProblemLinearization:
         if len(self._given.m) < len(self.value):
             whole = np.ascontiguousarray(factor.solve_and_apply(observe, self._coupling))
         else:
-            whole = factor.solve_and_apply(self._coupling_transposed, observe.T, transpose=True).T
+            left, loads = transposed(self._coupling), transposed(observe)
+            whole = factor.solve_and_apply(left, loads, transpose=True).T
         return whole if direct is None else whole + direct
 
     def _rows(self, adjoints: np.ndarray, some: slice) -> np.ndarray:
         """Return `some` rows of J for outputs without m, given their adjoint states."""
         with self._snapshot.restored():
             rows = self._equations.weighted_coupling(self._x, self._given, adjoints)
-        moved, direct = self._boundary_by_m, self._outputs[1]
-        if moved is None or direct is None:
+        if (moved := self._boundary_by_m) is None or (direct := self._outputs[1]) is None:
             return rows
         return rows + adjoints.T @ (self._tangent.matrix @ moved) + direct[some]
 
@@ -86,19 +88,12 @@ class ProblemLinearization:
 
     @cached_property
     def _coupling(self) -> sparse.csr_array:
-        return self._assemble_coupling(transpose=False)
-
-    @cached_property
-    def _coupling_transposed(self) -> sparse.csr_array:
-        return self._assemble_coupling(transpose=True)
-
-    def _assemble_coupling(self, *, transpose: bool) -> sparse.csr_array:
         with self._snapshot.restored():
-            coupling = self._equations.coupling(self._x, self._given, transpose=transpose)
+            coupling = self._equations.coupling(self._x, self._given)
         if self._boundary_by_m is None:
             return coupling
         fixed = self._equations.unknowns.restrict(self._tangent.matrix @ self._boundary_by_m)
-        return sparse.csr_array(coupling + (fixed.T if transpose else fixed))
+        return sparse.csr_array(coupling + fixed)
 
 
 class SharedLinearization(Stacked):
@@ -127,8 +122,9 @@ class SharedLinearization(Stacked):
         whole = np.empty((len(members), rows, self._columns))
         for start in range(0, rows, _ROWS_AT_ONCE):
             some = slice(start, start + _ROWS_AT_ONCE)
+            loads = transposed(observe if rows <= _ROWS_AT_ONCE else observe[some])
             adjoints = factor.solve_and_apply(
-                unknowns.prolongation, observe[some].T, transpose=True
+                unknowns.prolongation_by_columns, loads, transpose=True
             )
             adjoints = np.ascontiguousarray(adjoints)
             for one, own in zip(members, whole, strict=True):

@@ -47,7 +47,8 @@ class _FactorWithMeans(Factor):
     count: int
 
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
-        x = np.pad(self.inner.solve(b[: -self.count], transpose=transpose), (0, self.count))
+        x = np.zeros(len(b))
+        x[: -self.count] = self.inner.solve(b[: -self.count], transpose=transpose)
         rest = -np.einsum("ik,i->k", self.borders[not transpose], x)
         rest[: self.count] += b[-self.count :]
         return x + np.einsum("ik,k->i", self._responses(transpose), self._last(rest, transpose))

@@ -65,13 +65,19 @@ def solve_together(
     unknowns, factor = tangent.unknowns, tangent.factor
     if not unknowns.sharing.is_finite(residuals):
         return np.zeros_like(residuals), False
-    rows = np.negative(factor.solve_and_apply(unknowns.identity, residuals.T).T, order="C")
-    sizes = np.array([unknowns.norms(x) for x in rows])
-    sizes = (sizes / (sizes.max(axis=0) + 1e-300)).max(axis=1)
-    weights = np.random.default_rng(0).uniform(1, 2, len(rows)) / np.where(sizes > 0, sizes, 1.0)
-    x, r = (np.einsum("k,ki->i", weights, own) for own in (rows, residuals))
+    if len(residuals) == 1:
+        rows = (x := -factor.solve(r := residuals[0]))[None]
+    else:
+        rows = np.negative(factor.solve_and_apply(unknowns.identity, residuals.T).T, order="C")
+        sizes = np.array([unknowns.norms(x) for x in rows])
+        sizes = (sizes / (sizes.max(axis=0) + 1e-300)).max(axis=1)
+        weights = np.random.default_rng(0).uniform(1, 2, len(rows)) / np.where(sizes > 0, sizes, 1)
+        x, r = (np.einsum("k,ki->i", weights, own) for own in (rows, residuals))
+    if not unknowns.sharing.is_finite(x):
+        return np.zeros_like(residuals), False
     step = factor.solve(r + unknowns.product(tangent.matrix, x))
-    return rows, bool((unknowns.norms(step) <= settings.tolerance * unknowns.norms(x)).all())
+    is_solved = (unknowns.norms(step) <= settings.tolerance * unknowns.norms(x)).all()
+    return rows - step if len(rows) == 1 and is_solved else rows, bool(is_solved)
 
 
 class _Iteration:

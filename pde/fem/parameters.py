@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -16,7 +17,8 @@ from dinokit.pde.fem.parameter_parts import ParameterPart, Placed, as_part, valu
 from dinokit.pde.fem.pieces import is_used_by_component
 from dinokit.pde.fem.spaces import require_float64
 from dinokit.pde.fem.submeshes import entity_maps
-from dinokit.pde.linear.interface import Product, Submatrix
+from dinokit.pde.linear.interface import Product, Submatrix, transposed
+from dinokit.pde.linear.products import times
 
 _SHORT_ROW = 4
 
@@ -140,7 +142,7 @@ class ParameterDerivative:
 
     def __init__(self, form: ufl.Form, parameters: Parameters, rows: np.ndarray) -> None:
         self._rows, self._slots = rows, list(parameters.slots.values())
-        self._cuts: dict[tuple[Slot, bool], Callable[[np.ndarray], Any]] = {}
+        self._cuts: dict[Slot, Callable[[np.ndarray], Any]] = {}
         self._assemblers = {}
         for slot in self._slots:
             derivative = ufl.algorithms.expand_derivatives(ufl.derivative(form, slot.function))
@@ -152,12 +154,10 @@ class ParameterDerivative:
         """Whether no part of the parameter is in the form."""
         return not self._assemblers
 
-    def assemble(self, *, transpose: bool) -> sparse.csr_array:
-        """Return the matrix (rows, dM) at the functions' current values, or its transpose."""
-        blocks = [self._block(slot, transpose) for slot in self._slots]
-        if len(blocks) == 1:
-            return blocks[0]
-        return sparse.vstack(blocks, "csc") if transpose else sparse.hstack(blocks, "csr")
+    def assemble(self) -> sparse.csr_array:
+        """Return the matrix (rows, dM) at the functions' current values."""
+        blocks = [self._block(slot) for slot in self._slots]
+        return blocks[0] if len(blocks) == 1 else sparse.hstack(blocks, "csr")
 
     def weighted(self, weights: np.ndarray) -> np.ndarray:
         """Return `weights.T` times the whole matrix, for a column of weights for all its rows."""
@@ -167,27 +167,30 @@ class ParameterDerivative:
                 blocks.append(np.zeros((slot.placed.size, weights.shape[1])))
                 continue
             assembler.assemble()
-            block, expansion = assembler.matrix.T @ weights, slot.placed.expansion
-            blocks.append(block if expansion is None else expansion.T @ block)
-        return np.vstack(blocks).T
+            block, expansion = times(transposed(assembler.matrix), weights), slot.placed.expansion
+            blocks.append(block if expansion is None else times(expansion.T, block))
+        return (blocks[0] if len(blocks) == 1 else np.vstack(blocks)).T
 
-    def _block(self, slot: Slot, transpose: bool) -> sparse.csr_array:
+    def _block(self, slot: Slot) -> sparse.csr_array:
         if (assembler := self._assemblers.get(slot)) is None:
-            shape = len(self._rows), slot.placed.size
-            return sparse.csr_array(shape[::-1] if transpose else shape)
-        if (slot, transpose) not in self._cuts:
-            self._cuts[slot, transpose] = self._cut(
-                assembler.matrix, slot.placed.expansion, transpose
-            )
-        return self._cuts[slot, transpose](assembler.assemble())
+            return sparse.csr_array((len(self._rows), slot.placed.size))
+        if slot not in self._cuts:
+            self._cuts[slot] = self._cut(assembler.matrix, slot.placed.expansion)
+        return self._cuts[slot](assembler.assemble())
 
-    def _cut(self, pattern: Any, expansion: Any, transpose: bool) -> Callable[[np.ndarray], Any]:
+    def _cut(self, pattern: Any, expansion: Any) -> Callable[[np.ndarray], Any]:
         if expansion is not None and expansion.nnz <= _SHORT_ROW * expansion.shape[0]:
-            return Product(pattern, self._rows, sparse.csr_array(expansion), transpose=transpose)
-        cut = Submatrix(pattern, self._rows, np.arange(pattern.shape[1]), transpose=transpose)
+            return Product(pattern, self._rows, sparse.csr_array(expansion))
+        cut = Submatrix(pattern, self._rows, np.arange(pattern.shape[1]), transpose=False)
         if expansion is None:
             return cut
-        return lambda values: expansion.T @ cut(values) if transpose else cut(values) @ expansion
+
+        # The derivative by the amplitudes of sources is the same for every sample.
+        @lru_cache(1)
+        def expanded(values: bytes) -> sparse.csr_array:
+            return cut(np.frombuffer(values)) @ expansion
+
+        return lambda values: expanded(values.tobytes())
 
 
 class _ByName:

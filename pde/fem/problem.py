@@ -219,8 +219,16 @@ class Problem(WeakFormProblem):
         settings: SolverSettings,
         known: Tangent | None,
     ) -> tuple[np.ndarray, Tangent]:
+        equations = self._equations
+        if guess is None and self._guess is None and equations.is_affine:
+            known = known or equations.tangent(np.zeros(len(equations.free)), given)
+            known.require_regular()
+            residual = self._residual_at_zero(given, known)
+            (guess,), is_solved = solve_together(known, residual[None], settings)
+            if is_solved:
+                return guess, known
         guess = self._first_guess(given) if guess is None else guess
-        return self._equations.solve(guess, given, settings, known)
+        return equations.solve(guess, given, settings, known)
 
     def _residual_at_zero(self, given: Given, tangent: Tangent) -> np.ndarray:
         """Return F at x = 0, for affine equations."""

@@ -4,8 +4,8 @@ from typing import Any
 
 import dolfinx
 import numpy as np
+import scipy
 import ufl
-from scipy.spatial import KDTree
 
 from dinokit.data import InputError
 
@@ -28,7 +28,7 @@ def parent_entities(mesh: Any, submesh: Any) -> np.ndarray | None:
     ours, theirs = submesh.geometry.x[submesh.geometry.dofmaps[0]], mesh.geometry.x[nodes]
     if ours.shape[1:] != theirs.shape[1:]:
         return None
-    found = KDTree(theirs.mean(axis=1)).query(ours.mean(axis=1))[1]
+    found = scipy.spatial.KDTree(theirs.mean(axis=1)).query(ours.mean(axis=1))[1]
     differs = (found >= len(theirs)).any() or not np.array_equal(theirs[found], ours)
     return None if mesh.comm.allreduce(bool(differs)) else entities[found]
 

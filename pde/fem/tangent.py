@@ -77,8 +77,13 @@ class Unknowns:
     @cached_property
     def prolongation(self) -> sparse.csr_array:
         """The matrix P."""
+        return self.prolongation_by_columns.tocsr()
+
+    @cached_property
+    def prolongation_by_columns(self) -> sparse.csc_array:
+        """The same in the format that is quickest after a solve."""
         whole = sparse.eye_array(self._pattern.shape[0]) if self._ties is None else self._ties
-        return sparse.csr_array(whole.tocsc()[:, self.order])
+        return sparse.csc_array(whole.tocsc()[:, self.order])
 
     @cached_property
     def identity(self) -> sparse.csc_array:

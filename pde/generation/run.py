@@ -82,6 +82,7 @@ def generate(
     comm, folder = world() if comm is None else comm, Path(out)
     wanted = range(extent.start, extent.start + extent.samples)
     on_first_rank(comm, lambda: require_own_folder(folder, HEADER_NAME, "dataset"))
+    _keep_freed_memory()
     with one_thread_by_default(), contextlib.ExitStack() as stack:
         chosen = (settings or GenerationSettings()).replace(**changes)
         sampler = together(comm, lambda: prepare_sampler(model, chosen, extent.seed, wanted, stack))
@@ -100,6 +101,15 @@ def generate(
             for indices, stage in ((wanted, "Coarse twins"), (more, "Coarse samples")):
                 _fill(sampler, folder / COARSE_NAME, indices, comm, progress, stage)
     return on_first_rank(comm, lambda: open_dataset(folder))
+
+
+def _keep_freed_memory() -> None:
+    """Spare each sample the page faults of its arrays.
+
+    glibc returns freed memory to the system beyond twice the largest block that it has seen freed,
+    and counts blocks of up to 32 MiB.
+    """
+    np.empty(2**25 - 2**16, dtype=np.uint8)
 
 
 def prepare_sampler(

@@ -100,17 +100,18 @@ class Sampler:
 
     def _derivatives(self, at_m: Linearization, m: np.ndarray, index: int) -> dict[str, np.ndarray]:
         header, arrays = self.header, {}
-        dtype = "float64" if header.needs_float64 else self.settings.jacobian_dtype
         left = header.output_basis.encoder if header.output_basis else None
         if header.random_rows:
-            arrays["directions"] = self._draw_directions(self._rng(index, _ROW_STREAM)).astype(
-                dtype
-            )
+            arrays["directions"] = self._draw_directions(self._rng(index, _ROW_STREAM))
             left = arrays["directions"].T.astype(np.float64)
         jacobian = self._stored_jacobian(at_m, m, left)
         if self.measures_norms and (header.input_basis or header.output_basis):
             arrays["jacobian_norms"] = self._norms(at_m, m, left, jacobian, index)
-        return arrays | {"jacobians": jacobian.astype(dtype, order="C")}
+        return arrays | {"jacobians": jacobian.astype(self._dtype, order="C")}
+
+    @property
+    def _dtype(self) -> str:
+        return "float64" if self.header.needs_float64 else self.settings.jacobian_dtype
 
     @cached_property
     def _about(self) -> SizedDescription:
@@ -122,11 +123,18 @@ class Sampler:
 
     @cached_property
     def _draw_directions(self) -> Callable[[np.random.Generator], np.ndarray]:
-        return direction_sampler(self.header.random_rows or 1, self._about.outputs)
+        return direction_sampler(self.header.random_rows or 1, self._about.outputs, self._dtype)
 
     @cached_property
     def _row_metrics(self) -> list[Any]:
         return [row_metric(self.header, self._about.outputs, part) for part in self._about.outputs]
+
+    @property
+    def _loses_only_rows(self) -> bool:
+        inputs, about = self.header.input_basis, self._about
+        return len(about.outputs.parts) == 1 and (
+            inputs is None or inputs.rank == about.spread.size
+        )
 
     def _stored_jacobian(
         self, at_m: Linearization, m: np.ndarray, left: np.ndarray | None
@@ -161,17 +169,27 @@ class Sampler:
         """Return |J C^(1/2)| for each part: exact for what is stored, from probes for the rest."""
         about, inputs, outputs = self._about, self.header.input_basis, self.header.output_basis
         white = self._rng(index, _PROBE_STREAM).standard_normal((_NORM_PROBES, about.spread.size))
-        probes, stretch = about.spread.apply_root(white).T, slopes(m, about.logarithmic)
-        rows = stored if inputs else stored * stretch
-        kept = rows @ (inputs.encoder.T @ probes if inputs else probes)
-        whole = at_m.jvp(stretch[:, None] * probes)
-        if outputs:
+        probes, rows = about.spread.apply_root(white).T, stored
+        moves = (
+            probes if about.logarithmic is None else slopes(m, about.logarithmic)[:, None] * probes
+        )
+        if inputs is None and about.logarithmic is not None:
+            rows = stored * slopes(m, about.logarithmic)
+        kept, whole = rows @ (inputs.encoder.T @ probes if inputs else probes), at_m.jvp(moves)
+        if outputs and self._loses_only_rows:  # What they keep and what they lose are orthogonal.
+            total = np.square(about.outputs.parts[0].norms(whole.T)).sum()
+            lost = [max(0.0, total - np.vdot(kept, self._row_metrics[0] @ kept))]
+        elif outputs:
             rest = (whole - outputs.decoder @ kept).T
             lost = [np.square(part.norms(rest[:, part.entries])).sum() for part in about.outputs]
         else:
             rest = (whole if left is None else left.T @ whole) - kept
             lost = [np.vdot(rest, metric @ rest) for metric in self._row_metrics]
         a, b = (rows, rows) if inputs else about.spread.gram_factors(rows)
-        exact = [np.vdot(a, metric @ b) for metric in self._row_metrics]
+        if outputs:
+            gram = a @ b.T
+            exact = [np.vdot(metric, gram) for metric in self._row_metrics]
+        else:
+            exact = [np.vdot(a, metric @ b) for metric in self._row_metrics]
         norms = np.sqrt(np.add(exact, np.divide(lost, _NORM_PROBES)))
         return norms if len(norms) > 1 else norms.reshape(())

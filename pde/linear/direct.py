@@ -12,7 +12,7 @@ from dinokit.pde.linear.fronts import analyse
 from dinokit.pde.linear.interface import COLUMNS_AT_ONCE, Block, Factor, Solver, Submatrix
 from dinokit.pde.linear.ordering import Tree
 from dinokit.pde.linear.sharing import Sharing
-from dinokit.pde.linear.simd import aligned_empty, padded
+from dinokit.pde.linear.simd import aligned_empty, aligned_rows, arrays, padded, plain
 
 _HARMLESS_GROWTH, _CURABLE_GROWTH = 1e4, 1e9
 _SUSPECT_PIVOT = 1e-8
@@ -34,16 +34,16 @@ class DirectSolver:
         self._groups, self._group_count = groups[tree.order].astype(np.int32), groups.max() + 1
         self.rows_at_once = int((self.fronts.rows_at + self.fronts.stride).max())
         self._triangles = np.empty((2, len(self._entries.above)))
-        self._work = _aligned_rows(0, (self.fronts.work_at + self.fronts.stride**2).max())
+        self._scratch = np.empty(len(self._entries.above) + len(unknowns), dtype=np.int32)
+        self._work = aligned_rows(0, (self.fronts.work_at + self.fronts.stride**2).max())
         self._spare_panels: dict[int, np.ndarray] = {}
 
     def factor(self, values: np.ndarray) -> Factor:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
-        values = _plain(values)
-        sizes, scratch = np.empty(len(self.order)), np.empty(len(self.order), dtype=np.intp)
-        links = np.zeros((self._group_count,) * 2, dtype=np.int32)
+        values = plain(values)
+        sizes, links = np.empty(len(self.order)), np.zeros((self._group_count,) * 2, dtype=np.int32)
         symmetric = stability.split(
-            self._entries, values, self._groups, self._triangles, sizes, links, scratch
+            self._entries, values, self._groups, self._triangles, sizes, links, self._scratch
         )
         frontal = self._eliminate(sides=1 if symmetric else 2)
         inverses, terms = frontal.inverses, sizes
@@ -66,11 +66,11 @@ class DirectSolver:
 
     def _eliminate(self, *, sides: int) -> FrontalFactor:
         if len(self._work) < sides:
-            self._work = _aligned_rows(sides, self._work.shape[1])
+            self._work = aligned_rows(sides, self._work.shape[1])
             self._work[:] = 0.0
         # New memory costs a page fault for every few rows, so a factor's is used again.
         if (panels := self._spare_panels.pop(sides, None)) is None:
-            panels = _aligned_rows(sides, self.fronts.panel_at[-1])
+            panels = aligned_rows(sides, self.fronts.panel_at[-1])
         factor = FrontalFactor(self, panels, np.empty(len(self.order)))
         weakref.finalize(factor, self._spare_panels.__setitem__, sides, panels)
         work = self._work[:sides]
@@ -81,8 +81,8 @@ class DirectSolver:
 
     @cached_property
     def block_workspace(self) -> tuple[np.ndarray, np.ndarray]:
-        """Room for a block of solutions, and for its rows in a front and in all its ancestors."""
-        rows = len(self.order), self.rows_at_once
+        """Room for a block of solutions, and for a front's rows, its ancestors' and one more."""
+        rows = len(self.order), int(self.fronts.slots.max()) + 2
         return aligned_empty(rows[0] * COLUMNS_AT_ONCE), aligned_empty(rows[1] * COLUMNS_AT_ONCE)
 
     @cached_property
@@ -105,11 +105,12 @@ class FrontalFactor(Factor):
     solver: DirectSolver
     panels: np.ndarray
     inverses: np.ndarray
+    _takes_any_width = True
 
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
         """Return A^-1 b, or A^-T b, for a vector."""
         self._require_rows(len(b))
-        b, x = _plain(b), np.empty(len(b))
+        b, x = plain(b), np.empty(len(b))
         work = aligned_empty(self.solver.rows_at_once + len(b))
         work[: -len(b)] = 0.0
         lower, upper = self._triangles(transpose)
@@ -119,20 +120,18 @@ class FrontalFactor(Factor):
     def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
         size, count = b.shape
         self._require_rows(size, left.shape[1])
-        width, fronts = padded(count), self.solver.fronts
-        flat, work = self.solver.block_workspace
-        x = flat[: size * width].reshape(size, width)
-        touched = np.full(size, isinstance(b, np.ndarray))
-        if isinstance(b, np.ndarray):
-            x[:, :count], x[:, count:] = b, 0.0
-        else:
-            substitution.load_block(_arrays(b.tocsr()), x, touched)
-        (lower, upper), left = self._triangles(transpose), left.tocsc()
-        reached, needed = np.zeros((2, len(fronts.parent)), dtype=bool)
-        substitution.forward_block(fronts, lower, self.inverses, x, touched, reached, work)
-        out = _aligned_rows(left.shape[0], width)
-        out[:] = 0.0
-        substitution.backward_block(fronts, upper, x, reached, _arrays(left), out, needed, work)
+        fronts, (flat, work) = self.solver.fronts, self.solver.block_workspace
+        (lower, upper), loads = self._triangles(transpose), _loads(b)
+        after, out = arrays(left.tocsc()), aligned_rows(left.shape[0], padded(count))
+        out.fill(0.0)
+        for start in range(0, count, COLUMNS_AT_ONCE):
+            some = substitution.Loads(*loads, start, min(start + COLUMNS_AT_ONCE, count))
+            y = flat[: size * padded(some.stop - start)].reshape(size, -1)
+            reached, needed = np.zeros((2, len(fronts.parent)), dtype=np.int32)
+            substitution.forward_block(fronts, lower, some, y, reached, work)
+            substitution.backward_block(
+                fronts, upper, self.inverses, y, reached, after, out, start, needed, work
+            )
         return out[:, :count]
 
     def _triangles(self, transpose: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -166,14 +165,11 @@ class RefinedFactor(Factor):
         return b - (self.matrix.T if transpose else self.matrix) @ x
 
 
-def _arrays(matrix: sparse.sparray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return _plain(matrix.indptr, np.int32), _plain(matrix.indices, np.int32), _plain(matrix.data)
-
-
-def _plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
-    """Return an array of the one kind that the code was compiled for."""
-    return np.require(array, dtype, ["C", "W"])
-
-
-def _aligned_rows(rows: int, size: int) -> np.ndarray:
-    return aligned_empty(rows * size).reshape(rows, size)
+def _loads(b: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
+    """Return a block as the first fields of `substitution.Loads`."""
+    if not isinstance(b, np.ndarray):
+        return *arrays(b.tocsr()), 0, 0
+    nothing = np.empty(0, dtype=np.int32)
+    if b.flags.f_contiguous:
+        return nothing, nothing, plain(b.T).ravel(), 1, len(b)
+    return nothing, nothing, plain(b).ravel(), b.shape[1], 1

@@ -7,10 +7,9 @@ up to and on it. In a front, the entries left of the diagonal are scratch.
 
 import numpy as np
 
-from dinokit.pde.linear import simd
+from dinokit.pde.linear import simd, tiles
 from dinokit.pde.linear.fronts import Entries, Fronts
-from dinokit.pde.linear.products import subtract_product
-from dinokit.pde.linear.simd import HAS_AVX512, LANES, Pointer, at, entry_point, kernel
+from dinokit.pde.linear.simd import HAS_AVX512, LANES, Pointer, at, entry_point, kernel, subroutine
 
 # So many rows and columns of the pivots stay in cache while the rest of a large front goes by.
 _PIVOTS_PER_PASS, _COLUMNS_PER_PASS = 128, 480
@@ -80,7 +79,7 @@ def _eliminate(
                 at(front[side], start * stride + left),
             )
             multipliers = at(panel[1 - side], start * stride + top)
-            subtract_product(rows, multipliers, (1, stride), done, stride, (4, width, top - start))
+            _subtract_product(rows, multipliers, done, stride, 4, width, top - start)
         for p in range(top, min(top + 4, stop)):
             inverses[p] = inverse = 1.0 / front[0][p * stride + p]
             for side in range(sides):
@@ -104,11 +103,22 @@ def _update(front: Pointer, panel: Pointer, stride: int, size: int, start: int, 
             diagonal = top - top % LANES
             left, bottom = max(begin, diagonal), min(diagonal + LANES, size)
             rows, done = at(front, top * stride + left), at(front, start * stride + left)
-            shape = bottom - top, end - left, stop - start
-            subtract_product(
-                rows, at(panel, start * stride + top), (1, stride), done, stride, shape
+            multipliers = at(panel, start * stride + top)
+            _subtract_product(
+                rows, multipliers, done, stride, bottom - top, end - left, stop - start
             )
             top = bottom
+
+
+@subroutine
+def _subtract_product(
+    c: Pointer, a: Pointer, b: Pointer, stride: int, rows: int, columns: int, depth: int
+) -> None:
+    """Compute C -= A^T B for 4 or `LANES` rows of C."""
+    if LANES == 8 and rows == 8:
+        tiles.product_8(columns, (c, a, b), (stride, depth))
+    else:
+        tiles.product_4(columns, (c, a, b), (stride, depth))
 
 
 @kernel
@@ -117,7 +127,25 @@ def _add_to_parent(
 ) -> None:
     """Add the upper triangle of a Schur complement to the rows and columns `places`."""
     if not HAS_AVX512:
-        for i in range(size):
+        for top in range(0, size - 3, 4):
+            p, q, r, s = places[top], places[top + 1], places[top + 2], places[top + 3]
+            a, b = at(parent, p * parent_stride), at(parent, q * parent_stride)
+            c, d = at(parent, r * parent_stride), at(parent, s * parent_stride)
+            e, f = at(schur, top * stride), at(schur, (top + 1) * stride)
+            g, h = at(schur, (top + 2) * stride), at(schur, (top + 3) * stride)
+            a[p] += e[top]
+            a[q] += e[top + 1]
+            a[r] += e[top + 2]
+            b[q] += f[top + 1]
+            b[r] += f[top + 2]
+            c[r] += g[top + 2]
+            for j in range(top + 3, size):
+                place = places[j]
+                a[place] += e[j]
+                b[place] += f[j]
+                c[place] += g[j]
+                d[place] += h[j]
+        for i in range(size - size % 4, size):
             row = at(parent, places[i] * parent_stride)
             for j in range(i, size):
                 row[places[j]] += schur[i * stride + j]

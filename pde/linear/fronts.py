@@ -35,7 +35,10 @@ class Fronts(NamedTuple):
     work_at: np.ndarray
     panel_at: np.ndarray
     rows_at: np.ndarray
-    """Where a front's rows start in the workspace of a solve."""
+    """Where a front's rows start in the workspace of a solve with a vector."""
+    slots: np.ndarray
+    """From `first[s] + border_at[s]` on, where each of a front's rows lies in the workspace of a
+    solve with a block. That holds the pivots' rows of one front, behind those of its ancestors."""
 
 
 class Entries(NamedTuple):
@@ -79,11 +82,15 @@ def analyse(pattern: sparse.csr_array, unknowns: np.ndarray, tree: Tree) -> tupl
         work_at=_workspace_offsets(parent, stride**2),
         panel_at=np.concatenate([[0], np.cumsum(pivots * stride)]),
         rows_at=_workspace_offsets(parent, stride),
+        slots=np.empty(len(rows) + border_at[-1], dtype=np.int32),
     )
     by_column = numbered(upper).tocsc()
     starts = by_column.indptr.astype(np.intp)
     owners, ends = front_of[by_column.indices], border_at[:-1].copy()
     _find_borders(fronts, starts, owners, by_column.data - 1, ends, entries.in_front)
+    numbers = np.arange(len(rows))
+    slot_of = (_workspace_offsets(parent, pivots) - first[:-1])[front_of] + numbers
+    fronts.slots[:] = slot_of[np.insert(fronts.border, border_at[front_of], numbers)]
     return fronts, entries
 
 

@@ -15,6 +15,7 @@ class Factor(ABC):
 
     is_regular = False
     """Whether the factorization has shown that A is far from singular."""
+    _takes_any_width = False
 
     @abstractmethod
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
@@ -29,7 +30,7 @@ class Factor(ABC):
         """
         if b.ndim == 1:
             return left @ self.solve(b, transpose=transpose)
-        if b.shape[1] <= COLUMNS_AT_ONCE:
+        if b.shape[1] <= COLUMNS_AT_ONCE or self._takes_any_width:
             return self._solve_and_apply(left, b, transpose)
         left, starts = left.tocsc(), range(0, b.shape[1], COLUMNS_AT_ONCE)
         parts = [
@@ -39,7 +40,7 @@ class Factor(ABC):
 
     @abstractmethod
     def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
-        """The same for a block of at most `COLUMNS_AT_ONCE` columns."""
+        """The same for a block of at most `COLUMNS_AT_ONCE` columns, unless it takes any width."""
 
 
 class Solver(Protocol):
@@ -71,12 +72,7 @@ class Product:
     """Multiplies some `rows` of many matrices with one pattern by one `right` with short rows."""
 
     def __init__(
-        self,
-        pattern: sparse.csr_array,
-        rows: np.ndarray,
-        right: sparse.csr_array,
-        *,
-        transpose: bool,
+        self, pattern: sparse.csr_array, rows: np.ndarray, right: sparse.csr_array
     ) -> None:
         left = numbered(pattern)[rows].tocoo()
         terms, width = right[left.col].tocoo(), right.shape[1]
@@ -85,11 +81,10 @@ class Product:
         entries = terms.data, (places, left.data[terms.row] - 1)
         self._from_values = sparse.csr_array(entries, (len(keys), pattern.nnz))
         where = tuple(one.astype(np.int32) for one in np.divmod(keys, width))
-        product = sparse.csr_array((np.ones(len(keys)), where), (len(rows), width))
-        self._pattern = product.T if transpose else product
+        self._pattern = sparse.csr_array((np.ones(len(keys)), where), (len(rows), width))
 
     def __call__(self, values: np.ndarray) -> sparse.sparray:
-        """Return the product for the matrix with these values as its `data`: CSC if transposed."""
+        """Return the product for the matrix with these values as its `data`."""
         return with_data(self._pattern, self._from_values @ values)
 
 
@@ -98,6 +93,13 @@ def with_data(pattern: sparse.sparray, data: np.ndarray) -> sparse.sparray:
     matrix = object.__new__(type(pattern))
     vars(matrix).update(vars(pattern), data=data)
     return matrix
+
+
+def transposed(matrix: sparse.sparray) -> sparse.sparray:
+    """Return a view of a CSR or CSC matrix as its transpose, without SciPy's checks."""
+    view = object.__new__(sparse.csc_array if matrix.format == "csr" else sparse.csr_array)
+    vars(view).update(vars(matrix), _shape=matrix.shape[::-1])
+    return view
 
 
 def numbered(pattern: sparse.csr_array) -> sparse.csr_array:

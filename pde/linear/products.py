@@ -1,74 +1,10 @@
-"""Dense products: that of the multifrontal method, in tiles that fill the registers, and a dot."""
-
-from typing import Any
+"""Products that NumPy and SciPy take too slowly, or with rounding that depends on addresses."""
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from scipy import sparse
 
-from dinokit.pde.linear import simd
-from dinokit.pde.linear.simd import LANES, Pointer, at, entry_point, load, subroutine
-
-# For each height of a tile, how many vectors wide it can be.
-_WIDEST = {8: 3, 4: 4, 1: 8} if simd.HAS_AVX512 else {8: 0, 4: 1, 1: 4}
-_HAS_TALL_TILES = _WIDEST[8] > 0
-
-
-def _strip(height: int) -> Any:
-    """Return the product for `height` rows of C, which goes along them tile by tile."""
-
-    def emit_tile(builder: Any, width: int, column: Any, *arguments: Any) -> None:
-        c, a, down, across, b, stride, _, depth = arguments
-
-        def place(base: Any, *offsets: Any) -> Any:
-            for offset in offsets:
-                base = builder.gep(base, [column.type(offset) if type(offset) is int else offset])
-            return base
-
-        def of(row: int, step: Any) -> Any:
-            return builder.mul(step.type(row), step)
-
-        lanes = range(0, width * LANES, LANES)
-        places = [[place(c, column, of(i, stride), j) for j in lanes] for i in range(height)]
-        sums = [
-            [cgutils.alloca_once_value(builder, simd.emit_load(builder, one)) for one in row]
-            for row in places
-        ]
-        with cgutils.for_range(builder, depth) as loop:
-            a_at, b_at = (builder.mul(loop.index, step) for step in (across, stride))
-            right = [simd.emit_load(builder, place(b, column, b_at, j)) for j in lanes]
-            for i, row in enumerate(sums):
-                left = simd.emit_splat(builder, builder.load(place(a, a_at, of(i, down))))
-                for one, vector in zip(row, right, strict=True):
-                    updated = simd.emit_minus_product(builder, builder.load(one), left, vector)
-                    builder.store(updated, one)
-        for row, addresses in zip(sums, places, strict=True):
-            for one, address in zip(row, addresses, strict=True):
-                simd.emit_store(builder, address, builder.load(one))
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        columns, number, widest = arguments[6], arguments[6].type, _WIDEST[height] or 1
-        step = number(widest * LANES)
-        with cgutils.for_range_slice(builder, number(0), columns, step) as (column, _):
-            rest = builder.sub(columns, column)
-            for width in range(1, widest + 1):
-                test = ">=" if width == widest else "=="
-                with builder.if_then(builder.icmp_signed(test, rest, number(width * LANES))):
-                    emit_tile(builder, width, column, *arguments)
-        return context.get_dummy_value()
-
-    @intrinsic
-    def strip(  # type: ignore[no-untyped-def]
-        _, c, a, down, across, b, stride, columns, depth
-    ):
-        size = types.intp
-        return types.void(c, a, size, size, b, size, size, size), generate
-
-    return strip
-
-
-_eight_rows, _four_rows, _one_row = map(_strip, (8, 4, 1))
+from dinokit.pde.linear import simd, tiles
+from dinokit.pde.linear.simd import LANES, aligned_rows, arrays, at, entry_point, load, plain
 
 
 def dot(a: np.ndarray, b: np.ndarray, count: int) -> float:
@@ -88,31 +24,37 @@ def _dot(a: np.ndarray, b: np.ndarray, count: int) -> float:
     return rest - simd.total(sums)
 
 
-@subroutine
-def subtract_product(
-    c: Pointer,
-    a: Pointer,
-    a_strides: tuple[int, int],
-    b: Pointer,
-    stride: int,
-    shape: tuple[int, int, int],
-) -> None:
-    """Compute C -= A B.
+def times(matrix: sparse.sparray, block: np.ndarray) -> np.ndarray:
+    """Return `matrix @ block`, for a vector or a dense block."""
+    if block.ndim != 2 or matrix.format not in ("csr", "csc") or matrix.shape[1] != len(block):
+        return np.asarray(matrix @ block)
+    out = aligned_rows(matrix.shape[0], block.shape[1])
+    out.fill(0.0)
+    _add_product(arrays(matrix), matrix.format == "csr", plain(block), out)
+    return out
 
-    `shape` is (rows of C, columns of C, rows of B), with the columns a multiple of `LANES`. Rows
-    of C and of B are `stride` apart.
-    """
-    rows, columns, depth = shape
-    down, across = a_strides
-    i = 0
-    while i < rows and depth > 0:
-        c_row, a_row = at(c, i * stride), at(a, i * down)
-        if _HAS_TALL_TILES and rows - i >= 8:
-            _eight_rows(c_row, a_row, down, across, b, stride, columns, depth)
-            i += 8
-        elif rows - i >= 4:
-            _four_rows(c_row, a_row, down, across, b, stride, columns, depth)
-            i += 4
+
+@entry_point
+def _add_product(
+    matrix: tuple[np.ndarray, np.ndarray, np.ndarray],
+    by_rows: bool,
+    block: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    indptr, indices, data = at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0)
+    width = block.shape[1]
+    whole = width - width % LANES
+    for line in range(len(matrix[0]) - 1):
+        start, count = indptr[line], np.intp(indptr[line + 1] - indptr[line])
+        row, others = at(out if by_rows else block, line * width), at(block if by_rows else out, 0)
+        pointers = row, others, at(indices, start), at(data, start)
+        if by_rows:
+            tiles.gather(whole, pointers, (count, width))
         else:
-            _one_row(c_row, a_row, down, across, b, stride, columns, depth)
-            i += 1
+            tiles.scatter(whole, pointers, (count, width))
+        for k in range(whole, width):
+            for e in range(start, start + count):
+                if by_rows:
+                    row[k] += data[e] * others[indices[e] * width + k]
+                else:
+                    others[indices[e] * width + k] += data[e] * row[k]

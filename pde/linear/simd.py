@@ -1,10 +1,11 @@
-"""Pointers and explicit vectors of eight doubles for numba.
+"""Pointers and explicit vectors of doubles for numba.
 
 The fronts of a finite-element matrix are mostly a few dozen rows wide. At that size a BLAS call
 costs more than its arithmetic, and the compiler's own vectorizer spends its time in loop tails.
-LLVM maps these vectors to whatever the processor has: AVX-512, AVX2 or NEON.
+A vector has eight numbers with AVX-512 and otherwise four, which LLVM maps to AVX2 or NEON.
 """
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,13 @@ from dinokit.pde.caching import cache_entry, sources_digest
 type Pointer = Any
 """What `at` returns. It is indexed like a flat array, without any checks."""
 
-LANES = 8
 HAS_AVX512 = "+avx512f" in (
     binding.get_host_cpu_features().flatten()
     if config.CPU_FEATURES is None
     else config.CPU_FEATURES
 )
+LANES = 8 if HAS_AVX512 else 4
+_LINE = 8
 VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _INDICES = ir.VectorType(ir.IntType(32), LANES)
 
@@ -174,7 +176,7 @@ def total(_: Any, a: Any) -> Any:
     """Return the sum of a vector's lanes."""
 
     def emit(builder: Any, a: Any) -> Any:
-        for distance in (4, 2, 1):
+        for distance in (4, 2, 1)[LANES < 8 :]:
             partners = _INDICES([lane ^ distance for lane in range(LANES)])
             a = builder.fadd(a, builder.shuffle_vector(a, a, partners))
         return builder.extract_element(a, ir.IntType(32)(0))
@@ -200,9 +202,14 @@ def entry_point(function: Callable[..., Any]) -> Any:
     sources = sources_digest(*sorted(Path(__file__).parent.glob("*.py")))
     usual, config.CACHE_DIR = config.CACHE_DIR, str(cache_entry("numba", sources, HAS_AVX512))
     try:
-        return njit(cache=True, nogil=True, **_OPTIONS)(function)
+        compiled = njit(cache=True, nogil=True, **_OPTIONS)(function)
     finally:
         config.CACHE_DIR = usual
+    # Before it reads a cached function, numba spends half a second on importing all that it can
+    # compile. Code that allocates nothing needs none of that.
+    with contextlib.suppress(AttributeError):
+        compiled._cache.load_overload = compiled._cache._load_overload
+    return compiled
 
 
 @kernel
@@ -233,6 +240,22 @@ def padded(count: Any) -> Any:
 
 def aligned_empty(size: int) -> np.ndarray:
     """Return a flat array that starts on a cache line, so that no vector straddles two."""
-    buffer = np.empty(size + LANES)
-    start = -buffer.ctypes.data // buffer.itemsize % LANES
+    buffer = np.empty(size + _LINE)
+    start = -buffer.ctypes.data // buffer.itemsize % _LINE
     return buffer[start : start + size]
+
+
+def aligned_rows(rows: int, size: int) -> np.ndarray:
+    """The same for a matrix."""
+    return aligned_empty(rows * size).reshape(rows, size)
+
+
+def plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """Return an array of the one kind that the code is compiled for: contiguous and writable."""
+    array = np.ascontiguousarray(array, dtype)
+    return array if array.flags.writeable else array.copy()
+
+
+def arrays(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the three arrays of a CSR or CSC matrix as plain ones."""
+    return plain(matrix.indptr, np.int32), plain(matrix.indices, np.int32), plain(matrix.data)

@@ -33,42 +33,52 @@ def split(
 
     `sizes` gets |a_ii| or, where that is zero, what eliminating the neighbours would put there.
     Tiny, unequal entries between two `groups` may be a one-way coupling that only the units make
-    tiny. They are rounding only if strong, equal ones link these groups too. `links` gets 1 for
-    the first kind plus 2 for the second.
+    tiny. They are rounding only if strong, equal ones link these groups too. `links`, which is zero
+    before, marks the pairs of groups that are yet to show those. `scratch` has room for a number
+    for each entry and each row.
     """
     above, below, given = at(triangles[0], 0), at(triangles[1], 0), at(values, 0)
     above_at, below_at = at(entries.above, 0), at(entries.below, 0)
+    unequal, count = at(scratch, len(sizes)), 0
     for e in range(len(entries.above)):
-        above[e] = given[above_at[e]] if above_at[e] >= 0 else 0.0
-        below[e] = given[below_at[e]] if below_at[e] >= 0 else 0.0
+        above[e] = a = given[above_at[e]] if above_at[e] >= 0 else 0.0
+        below[e] = b = given[below_at[e]] if below_at[e] >= 0 else 0.0
+        unequal[count] = e
+        count += abs(a - b) > _ROUNDING * abs(a)
     _fill_sizes(entries, triangles, sizes, scratch)
-    indptr, columns, size = at(entries.indptr, 0), at(entries.columns, 0), at(sizes, 0)
-    group, link, count, unequal = at(groups, 0), at(links, 0), len(links), False
-    for i in range(len(sizes)):
-        for e in range(indptr[i] + 1, indptr[i + 1]):
-            a, gap, scale = abs(above[e]), abs(above[e] - below[e]), size[i] * size[columns[e]]
-            unequal |= (gap > _ROUNDING * a) & (gap * gap > _ROUNDING**2 * scale)
-            if count > 1:
-                kind = 1 if gap > _AGREEMENT * a else 2 * (a * a > _STRONG**2 * scale)
-                link[group[i] * count + group[columns[e]]] |= kind
-        if unequal:
+    indptr, columns, i, doubts = at(entries.indptr, 0), at(entries.columns, 0), 0, 0
+    for k in range(count):
+        e = unequal[k]
+        while indptr[i + 1] <= e:
+            i += 1
+        j, gap = columns[e], abs(above[e] - below[e])
+        if gap * gap > _ROUNDING**2 * sizes[i] * sizes[j]:
             return False
-    for g in range(count):
-        for h in range(g):
-            unequal |= (links[g, h] | links[h, g]) == 1
-    return not unequal
+        if groups[i] != groups[j] and gap > _AGREEMENT * abs(above[e]):
+            doubts += 1 - links[groups[i], groups[j]]
+            links[groups[i], groups[j]] = links[groups[j], groups[i]] = 1
+    for i in range(len(sizes)):
+        for e in range(indptr[i] + 1, indptr[i + 1] if doubts else 0):
+            j, a, gap = columns[e], abs(above[e]), abs(above[e] - below[e])
+            if gap <= _AGREEMENT * a and a * a > _STRONG**2 * sizes[i] * sizes[j]:
+                doubts -= links[groups[i], groups[j]]
+                links[groups[i], groups[j]] = links[groups[j], groups[i]] = 0
+    return doubts == 0
 
 
 @kernel
 def _fill_sizes(
     entries: Entries, triangles: np.ndarray, sizes: np.ndarray, level: np.ndarray
 ) -> None:
-    missing = False
     for i in range(len(sizes)):
         sizes[i] = abs(triangles[0, entries.indptr[i]])
         level[i] = 0 if sizes[i] > 0 else 3
-        missing |= level[i] > 0
-    for now in range(1, 3 if missing else 1):  # A pressure, and then a constraint on its mean.
+    for now in range(1, 3):  # A pressure, and then a constraint on its mean.
+        missing = False
+        for i in range(len(sizes)):
+            missing |= level[i] == 3
+        if not missing:
+            return
         for i in range(len(sizes)):
             for e in range(entries.indptr[i] + 1, entries.indptr[i + 1]):
                 j = np.intp(entries.columns[e])

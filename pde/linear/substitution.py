@@ -1,17 +1,31 @@
 """Forward and back substitution with the panels of `elimination`.
 
-Each front works on a dense copy of its rows. Only those of a front and its ancestors exist at any
-time, so they stay in cache.
+Only the rows of a front and its ancestors are in the workspace at any time, so they stay in cache.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from dinokit.pde.linear import simd
+from dinokit.pde.linear import simd, tiles
 from dinokit.pde.linear.fronts import Fronts
-from dinokit.pde.linear.products import subtract_product
 from dinokit.pde.linear.simd import LANES, Pointer, at, entry_point, kernel, load
 
 _AHEAD = 512  # A solve with one vector waits for the panels, unless it asks for them this early.
+_CLEARED = 2**30
+
+
+class Loads(NamedTuple):
+    """The columns `start:stop` of a CSR matrix or, if `indptr` is empty, of a dense one."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    data: np.ndarray
+    down: int
+    """How far apart the rows of a dense matrix lie in `data`."""
+    across: int
+    start: int
+    stop: int
 
 
 @entry_point
@@ -39,14 +53,14 @@ def solve_vector(
             for j in range(p - p % LANES, stride, LANES):
                 simd.prefetch(row, j + _AHEAD)
                 simd.store(rows, j, simd.minus_product(load(rows, j), times, load(row, j)))
-        above, places = _in_parent(fronts, s, work, 1)
+        above, places = _in_parent(fronts, s, work)
         for i in range(border):
             above[places[i]] += rows[pivots + i]
         simd.clear(rows, stride)
     for s in range(len(fronts.parent) - 1, -1, -1):
         first, pivots, border, stride = _shape(fronts, s)
         rows, panel = at(work, fronts.rows_at[s]), at(upper, fronts.panel_at[s])
-        above, places = _in_parent(fronts, s, work, 1)
+        above, places = _in_parent(fronts, s, work)
         simd.store(rows, stride - LANES, simd.splat(0.0))
         for i in range(border):
             rows[pivots + i] = above[places[i]]
@@ -61,114 +75,118 @@ def solve_vector(
 
 
 @entry_point
-def load_block(
-    b: tuple[np.ndarray, np.ndarray, np.ndarray], x: np.ndarray, touched: np.ndarray
-) -> None:
-    """Copy those rows of a CSR matrix that have entries to `x`, and mark them as `touched`."""
-    indptr, indices, data = at(b[0], 0), at(b[1], 0), at(b[2], 0)
-    for i in range(len(x)):
-        if indptr[i + 1] > indptr[i]:
-            touched[i], row = True, at(x, i * x.shape[1])
-            simd.clear(row, x.shape[1])
-            for e in range(indptr[i], indptr[i + 1]):
-                row[indices[e]] += data[e]
-
-
-@entry_point
 def forward_block(
     fronts: Fronts,
     lower: np.ndarray,
-    inverses: np.ndarray,
-    x: np.ndarray,
-    touched: np.ndarray,
+    b: Loads,
+    y: np.ndarray,
     reached: np.ndarray,
     work: np.ndarray,
 ) -> None:
-    """Overwrite the block `x`, whose width is a multiple of the vector size, with (L D)^-1 x.
+    """Set `y`, whose width is a multiple of the vector size, to L^-1 b in elimination order.
 
-    Only the `touched` rows are read: the others count as zero. `reached`, which is false before,
-    marks the fronts whose rows have been written. For sensors, those are few.
+    `reached` is zero before, and stays so for the fronts whose rows are zero and are not written.
+    For sensors, that is most. The others get a bit for each vector of their rows that is not zero.
     """
-    width, order = x.shape[1], at(fronts.order, 0)
+    width, order, indptr = y.shape[1], at(fronts.order, 0), at(b.indptr, 0)
+    is_dense = len(b.indptr) == 0
     for s in range(len(fronts.parent)):
-        first, pivots, border, stride = _shape(fronts, s)
-        rows, panel = at(work, fronts.rows_at[s] * width), at(lower, fronts.panel_at[s])
+        first, pivots = fronts.first[s], fronts.first[s + 1] - fronts.first[s]
         for p in range(pivots):
-            if touched[order[first + p]]:
+            if is_dense or indptr[order[first + p] + 1] > indptr[order[first + p]]:
                 _reach(fronts, s, reached, work, width)
-                simd.subtract(at(rows, p * width), at(x, order[first + p] * width), width, -1.0)
-        if not reached[s]:
-            continue
-        for top in range(0, pivots, 4):
-            bottom, block = min(top + 4, pivots), at(rows, top * width)
-            shape = bottom - top, width, top
-            subtract_product(block, at(panel, top), (1, stride), rows, width, shape)
-            for p in range(top, bottom):
-                row = at(rows, p * width)
-                for q in range(top, p):
-                    simd.subtract(row, at(rows, q * width), width, panel[q * stride + p])
-                simd.copy(at(x, order[first + p] * width), row, width, inverses[first + p])
-        if border:
-            rest, shape = at(rows, pivots * width), (border, width, pivots)
-            subtract_product(rest, at(panel, pivots), (1, stride), rows, width, shape)
-            _reach(fronts, fronts.parent[s], reached, work, width)
-            above, places = _in_parent(fronts, s, work, width)
-            for i in range(border):
-                simd.subtract(at(above, places[i] * width), at(rest, i * width), width, -1.0)
+                reached[s] |= _add_load(b, order[first + p], at(work, _slots(fronts, s)[p] * width))
+        start = 0
+        while reached[s] and start < width:
+            stop, bit = start + LANES, reached[s] >> start // LANES & 1
+            while stop < width and reached[s] >> stop // LANES & 1 == bit:
+                stop += LANES
+            solved = at(y, first * width + start)
+            if bit:
+                _forward(fronts, s, lower, solved, at(work, start), stop - start, width)
+            for p in range(0 if bit else pivots):
+                simd.clear(at(solved, p * width), stop - start)
+            start = stop
+        if fronts.parent[s] >= 0:
+            reached[fronts.parent[s]] |= reached[s]
+
+
+@kernel
+def _forward(
+    fronts: Fronts, s: int, lower: np.ndarray, y: Pointer, work: Pointer, columns: int, width: int
+) -> None:
+    _, pivots, border, stride = _shape(fronts, s)
+    for top in range(0, pivots, 4):
+        corner = at(lower, fronts.panel_at[s] + top * stride + top)
+        pointers = at(y, top * width), work, corner, at(_slots(fronts, s), top)
+        sizes = stride, pivots + border - top, width
+        if pivots - top >= 4:
+            tiles.forward_4(columns, pointers, sizes)
+        elif pivots - top == 3:
+            tiles.forward_3(columns, pointers, sizes)
+        elif pivots - top == 2:
+            tiles.forward_2(columns, pointers, sizes)
+        else:
+            tiles.forward_1(columns, pointers, sizes)
 
 
 @entry_point
 def backward_block(
     fronts: Fronts,
     upper: np.ndarray,
-    x: np.ndarray,
+    inverses: np.ndarray,
+    y: np.ndarray,
     reached: np.ndarray,
     left: tuple[np.ndarray, np.ndarray, np.ndarray],
     out: np.ndarray,
+    column: int,
     needed: np.ndarray,
     work: np.ndarray,
 ) -> None:
-    """Add `left` U^-1 x to `out`, for the result of `forward_block` and the arrays of a CSC matrix.
+    """Add `left` (D U)^-1 y to `out` from a `column` on, for the arrays of a CSC matrix.
 
-    U^-1 x itself is never stored. `needed`, false before, marks the fronts that `left` depends on.
+    `y` and `reached` come from `forward_block`. The solution itself is never stored. `needed`,
+    false before, marks the fronts that `left` depends on.
     """
-    width, order = x.shape[1], at(fronts.order, 0)
+    width, order = y.shape[1], at(fronts.order, 0)
     indptr, indices, data = at(left[0], 0), at(left[1], 0), at(left[2], 0)
+    zeros = at(work, len(work) - width)
+    simd.clear(zeros, width)
     for s in range(len(fronts.parent)):
         for p in range(fronts.first[s], fronts.first[s + 1]):
-            needed[s] |= indptr[order[p] + 1] > indptr[order[p]]
+            if needed[s]:
+                break
+            needed[s] = indptr[order[p] + 1] > indptr[order[p]]
         if fronts.parent[s] >= 0:
             needed[fronts.parent[s]] |= needed[s]
     for s in range(len(fronts.parent) - 1, -1, -1):
         if not needed[s]:
             continue
         first, pivots, border, stride = _shape(fronts, s)
-        rows, panel = at(work, fronts.rows_at[s] * width), at(upper, fronts.panel_at[s])
-        above, places = _in_parent(fronts, s, work, width)
-        for i in range(border):
-            simd.copy(at(rows, (pivots + i) * width), at(above, places[i] * width), width, 1.0)
-        for p in range(pivots):
-            if reached[s]:
-                simd.copy(at(rows, p * width), at(x, order[first + p] * width), width, 1.0)
+        slots, panel = _slots(fronts, s), at(upper, fronts.panel_at[s])
+        for p in range(first, first + pivots):
+            simd.prefetch(data, indptr[order[p]])
+            simd.prefetch(indices, indptr[order[p]])
+        for top in range((pivots - 1) // 4 * 4, -1, -4):
+            given = at(y, (first + top) * width) if reached[s] else zeros
+            corner = at(panel, top * stride + top)
+            pointers = given, at(inverses, first + top), at(work, 0), corner, at(slots, top)
+            sizes = stride, pivots + border - top, width, width if reached[s] else 0
+            for j in range(0, min(4, pivots - top) * stride, 8):
+                simd.prefetch(corner, j - _AHEAD)
+            if pivots - top >= 4:
+                tiles.backward_4(width, pointers, sizes)
+            elif pivots - top == 3:
+                tiles.backward_3(width, pointers, sizes)
+            elif pivots - top == 2:
+                tiles.backward_2(width, pointers, sizes)
             else:
-                simd.clear(at(rows, p * width), width)
-            simd.prefetch(data, indptr[order[first + p]])
-            simd.prefetch(indices, indptr[order[first + p]])
-        for bottom in range(pivots, 0, -4):
-            top = max(bottom - 4, 0)
-            for j in range(top * stride, bottom * stride, LANES):
-                simd.prefetch(panel, j - _AHEAD)
-            block, known = at(rows, top * width), at(rows, bottom * width)
-            shape = bottom - top, width, pivots + border - bottom
-            subtract_product(
-                block, at(panel, top * stride + bottom), (stride, 1), known, width, shape
-            )
-            for p in range(bottom - 1, top - 1, -1):
-                row, unknown = at(rows, p * width), order[first + p]
-                for q in range(p + 1, bottom):
-                    simd.subtract(row, at(rows, q * width), width, panel[p * stride + q])
-                for e in range(indptr[unknown], indptr[unknown + 1]):
-                    simd.subtract(at(out, indices[e] * width), row, width, -data[e])
+                tiles.backward_1(width, pointers, sizes)
+        for p in range(pivots):
+            row, unknown = at(work, slots[p] * width), order[first + p]
+            start, count = indptr[unknown], np.intp(indptr[unknown + 1] - indptr[unknown])
+            places = row, at(out, column), at(indices, start), at(data, start)
+            tiles.scatter(width, places, (count, out.shape[1]))
 
 
 @kernel
@@ -179,14 +197,40 @@ def _shape(fronts: Fronts, s: int) -> tuple[int, int, int, int]:
 
 
 @kernel
-def _in_parent(fronts: Fronts, s: int, work: np.ndarray, width: int) -> tuple[Pointer, Pointer]:
+def _in_parent(fronts: Fronts, s: int, work: np.ndarray) -> tuple[Pointer, Pointer]:
     """Return the rows of a front's parent, and the places of the front's border among them."""
-    rows = at(work, fronts.rows_at[fronts.parent[s]] * width)
+    rows = at(work, fronts.rows_at[fronts.parent[s]])
     return rows, at(fronts.in_parent, fronts.border_at[s])
 
 
 @kernel
+def _slots(fronts: Fronts, s: int) -> Pointer:
+    return at(fronts.slots, fronts.first[s] + fronts.border_at[s])
+
+
+@kernel
 def _reach(fronts: Fronts, s: int, reached: np.ndarray, work: np.ndarray, width: int) -> None:
-    if not reached[s]:
-        reached[s] = True
-        simd.clear(at(work, fronts.rows_at[s] * width), fronts.stride[s] * width)
+    """Clear the rows of a front and its ancestors, unless that has been done."""
+    while s >= 0 and not reached[s]:
+        reached[s], pivots = _CLEARED, fronts.first[s + 1] - fronts.first[s]
+        simd.clear(at(work, _slots(fronts, s)[0] * width), pivots * width)
+        s = fronts.parent[s]
+
+
+@kernel
+def _add_load(b: Loads, number: int, row: Pointer) -> int:
+    """Add one of the rows of `b`, and return a bit for each vector that may have changed."""
+    count, data, bits = b.stop - b.start, at(b.data, 0), 0
+    if len(b.indptr):
+        for e in range(b.indptr[number], b.indptr[number + 1]):
+            column = b.indices[e] - b.start
+            if 0 <= column < count:
+                row[column] += data[e]
+                bits |= 1 << column // LANES
+        return bits
+    source = at(data, number * b.down + b.start * b.across)
+    whole = count - count % LANES if b.across == 1 else 0
+    simd.subtract(row, source, whole, -1.0)
+    for j in range(whole, count):
+        row[j] += source[j * b.across]
+    return _CLEARED - 1

@@ -139,6 +139,21 @@ def test_the_full_state_is_reduced_by_a_mass_weighted_pod(tmp_path):
     assert relative(data.jacobians[1], basis.decoder @ basis.encoder.T @ at_m.jacobian()) < 1e-6
 
 
+@pytest.mark.parametrize("inputs", [{}, {"jacobians": "basis", "input_basis": "kle"}])
+def test_the_norms_count_what_the_output_basis_loses(tmp_path, inputs):
+    problem = load_problem("line", cells=3, observe="state")
+    data = generate(problem, tmp_path, samples=30, output_rank=2, pilot_samples=6, **inputs)
+    prior, mass = data.description.prior, data.description.output_mass
+
+    def square(jacobian):
+        left, right = prior.gram_factors(jacobian)
+        return np.vdot(left, mass @ right)
+
+    whole = sum(square(problem.linearize(m).jacobian()) for m in data.parameters[:])
+    kept = sum(map(square, data.jacobians[:]))
+    assert np.square(data.jacobian_norms[:]).sum() - kept == pytest.approx(whole - kept, rel=0.1)
+
+
 def test_no_jacobians(tmp_path):
     data = generate(Toy(), tmp_path, samples=2, settings=GenerationSettings(jacobians="none"))
     with pytest.raises(DatasetError, match="no Jacobians"):

@@ -18,6 +18,8 @@ from dinokit.pde.fem.assembly import assemble_matrix
 from dinokit.pde.linear import choice
 from dinokit.pde.linear.choice import choose_solver
 from dinokit.pde.linear.direct import FrontalFactor
+from dinokit.pde.linear.interface import transposed
+from dinokit.pde.linear.products import times
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -43,13 +45,23 @@ def test_solves_match_numpy(size, density, kind, columns, seed):
     assert isinstance(factor, FrontalFactor)
 
     b = rng.standard_normal((len(part), columns)) * (rng.random((len(part), 1)) < 0.3)
+    b *= np.repeat(rng.random((len(part), 10)) < rng.random(), 8, axis=1)[:, :columns]
     left = sparse.csr_array(rng.standard_normal((5, len(part))))
     for transpose in (False, True):
         x = np.linalg.solve(part.T if transpose else part, b)
         assert factor.solve(b[:, 0], transpose=transpose) == pytest.approx(x[:, 0], abs=1e-12)
-        for block in (b, sparse.csr_array(b)):
+        for block in (b, np.asfortranarray(b), np.repeat(b, 2, 1)[:, ::2], sparse.csr_array(b)):
             found = factor.solve_and_apply(left, block, transpose=transpose)
             assert found == pytest.approx(left @ x, abs=1e-11)
+
+
+@pytest.mark.parametrize("columns", [0, 1, 4, 19, 80])
+def test_products_match_scipy(columns):
+    rng = np.random.default_rng(0)
+    matrix = sparse.random_array((30, 20), density=0.1, format="csr", rng=rng)
+    for own, dense in ((matrix, matrix.toarray()), (transposed(matrix), matrix.toarray().T)):
+        block = rng.standard_normal((dense.shape[1], columns))
+        assert times(own, block) == pytest.approx(dense @ block, abs=1e-14)
 
 
 def test_a_tiny_pivot_leads_to_pivoting():

@@ -142,7 +142,7 @@ class Run:
         equations, step = self._equations, self._step(n, window[1:])
         x, (state, rate, _) = window[0][equations.free], step.weights
         tangent, mass = self._tangent(x, step), self._mass(window[0], step)
-        coupling = equations.coupling(x, step, transpose=False)
+        coupling = equations.coupling(x, step)
         # dF/du_(n-j) is a combination of A = dF/du_n and M.
         shares = [weight / state[0] for weight in state]
         inertia = [weight - share * rate[0] for weight, share in zip(rate, shares, strict=True)]
