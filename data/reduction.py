@@ -205,6 +205,7 @@ def _in_white_noise(
     apply: Product, spread: GaussianPrior, rank: int, seed: int, passes: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     sizes = _positive(spread.deviations)
+    passes = min(passes, 2) if rank >= spread.size else passes  # One pass finds the whole span.
     return _dominant(apply, spread.apply_covariance, sizes, min(rank, spread.size), seed, passes)
 
 

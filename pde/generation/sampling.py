@@ -104,9 +104,9 @@ class Sampler:
         if header.random_rows:
             arrays["directions"] = self._draw_directions(self._rng(index, _ROW_STREAM))
             left = arrays["directions"].T.astype(np.float64)
-        jacobian = self._stored_jacobian(at_m, m, left)
+        jacobian, columns = self._stored_jacobian(at_m, m, left)
         if self.measures_norms and (header.input_basis or header.output_basis):
-            arrays["jacobian_norms"] = self._norms(at_m, m, left, jacobian, index)
+            arrays["jacobian_norms"] = self._norms(at_m, m, left, jacobian, columns, index)
         return arrays | {"jacobians": jacobian.astype(self._dtype, order="C")}
 
     @property
@@ -129,17 +129,19 @@ class Sampler:
     def _row_metrics(self) -> list[Any]:
         return [row_metric(self.header, self._about.outputs, part) for part in self._about.outputs]
 
-    @property
-    def _loses_only_rows(self) -> bool:
-        inputs, about = self.header.input_basis, self._about
-        return len(about.outputs.parts) == 1 and (
-            inputs is None or inputs.rank == about.spread.size
-        )
+    @cached_property
+    def _has_whole_prior(self) -> bool:
+        """Whether there is an input basis, and its coordinates are all of the prior's noise."""
+        inputs = self.header.input_basis
+        return inputs is not None and inputs.rank == self._about.spread.size
 
     def _stored_jacobian(
         self, at_m: Linearization, m: np.ndarray, left: np.ndarray | None
-    ) -> np.ndarray:
-        """Return left^T J in the input basis, by tangent or adjoint solves, whichever are fewer."""
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return left^T J in the input basis, by tangent or adjoint solves, whichever are fewer.
+
+        Tangent solves also give all rows of J in that basis.
+        """
         right = None
         if (inputs := self.header.input_basis) is not None:
             right = inputs.decoder
@@ -152,11 +154,11 @@ class Sampler:
         size = len(m) if self.header.column_map is None else self.header.column_map.shape[0]
         if (size if right is None else right.shape[1]) < rows and not (left is right is None):
             columns = at_m.jacobian() if right is None else at_m.jvp(right)
-            return columns if left is None else left.T @ columns
+            return (columns if left is None else left.T @ columns), columns
         whole = np.asarray(at_m.jacobian()) if left is None else at_m.vjp(left).T
         if whole.shape != (rows, size):
             raise InputError(f"The model's Jacobian is {whole.shape}, not {(rows, size)}.")
-        return whole if right is None else whole @ right
+        return (whole if right is None else whole @ right), None
 
     def _norms(
         self,
@@ -164,19 +166,22 @@ class Sampler:
         m: np.ndarray,
         left: np.ndarray | None,
         stored: np.ndarray,
+        columns: np.ndarray | None,
         index: int,
     ) -> np.ndarray:
         """Return |J C^(1/2)| for each part: exact for what is stored, from probes for the rest."""
         about, inputs, outputs = self._about, self.header.input_basis, self.header.output_basis
         white = self._rng(index, _PROBE_STREAM).standard_normal((_NORM_PROBES, about.spread.size))
-        probes, rows = about.spread.apply_root(white).T, stored
-        moves = (
-            probes if about.logarithmic is None else slopes(m, about.logarithmic)[:, None] * probes
-        )
-        if inputs is None and about.logarithmic is not None:
-            rows = stored * slopes(m, about.logarithmic)
-        kept, whole = rows @ (inputs.encoder.T @ probes if inputs else probes), at_m.jvp(moves)
-        if outputs and self._loses_only_rows:  # What they keep and what they lose are orthogonal.
+        stretch = slopes(m, about.logarithmic)
+        rows = stored if inputs or about.logarithmic is None else stored * stretch
+        if self._has_whole_prior and columns is not None:
+            kept, whole = rows @ white.T, columns @ white.T
+        else:
+            probes = about.spread.apply_root(white).T
+            kept = rows @ (inputs.encoder.T @ probes if inputs else probes)
+            whole = at_m.jvp(stretch[:, None] * probes)
+        if outputs and len(about.outputs.parts) == 1 and (self._has_whole_prior or not inputs):
+            # Only the output basis loses anything, and that is orthogonal to what it keeps.
             total = np.square(about.outputs.parts[0].norms(whole.T)).sum()
             lost = [max(0.0, total - np.vdot(kept, self._row_metrics[0] @ kept))]
         elif outputs:

@@ -34,19 +34,19 @@ class DirectSolver:
         self._groups, self._group_count = groups[tree.order].astype(np.int32), groups.max() + 1
         self.rows_at_once = int((self.fronts.rows_at + self.fronts.stride).max())
         self._triangles = np.empty((2, len(self._entries.above)))
-        self._scratch = np.empty(len(self._entries.above) + len(unknowns), dtype=np.int32)
+        self._scratch = np.empty(len(self._entries.above), dtype=np.int32)
         self._work = aligned_rows(0, (self.fronts.work_at + self.fronts.stride**2).max())
         self._spare_panels: dict[int, np.ndarray] = {}
 
     def factor(self, values: np.ndarray) -> Factor:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
         values = plain(values)
-        sizes, links = np.empty(len(self.order)), np.zeros((self._group_count,) * 2, dtype=np.int32)
+        rows, links = np.empty((3, len(self.order))), np.zeros((self._group_count,) * 2, np.int32)
         symmetric = stability.split(
-            self._entries, values, self._groups, self._triangles, sizes, links, self._scratch
+            self._entries, values, self._groups, self._triangles, rows, links, self._scratch
         )
         frontal = self._eliminate(sides=1 if symmetric else 2)
-        inverses, terms = frontal.inverses, sizes
+        inverses, sizes, terms = frontal.inverses, rows[0], rows[0]
         if not (symmetric and ((inverses > 0).all() or (inverses < 0).all())):
             terms, work = np.zeros_like(sizes), aligned_empty(self.rows_at_once)
             stability.sum_magnitudes(self.fronts, frontal.panels, inverses, terms, work)

@@ -25,27 +25,27 @@ def split(
     values: np.ndarray,
     groups: np.ndarray,
     triangles: np.ndarray,
-    sizes: np.ndarray,
+    rows: np.ndarray,
     links: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
     """Fill the upper `triangles` of A and A^T, and return whether they agree up to rounding.
 
-    `sizes` gets |a_ii| or, where that is zero, what eliminating the neighbours would put there.
+    `rows[0]` gets |a_ii| or, where that is zero, what eliminating the neighbours would put there.
     Tiny, unequal entries between two `groups` may be a one-way coupling that only the units make
     tiny. They are rounding only if strong, equal ones link these groups too. `links`, which is zero
-    before, marks the pairs of groups that are yet to show those. `scratch` has room for a number
-    for each entry and each row.
+    before, marks the pairs of groups that are yet to show those. Two more `rows` are scratch, and
+    `scratch` has room for a number for each entry.
     """
     above, below, given = at(triangles[0], 0), at(triangles[1], 0), at(values, 0)
     above_at, below_at = at(entries.above, 0), at(entries.below, 0)
-    unequal, count = at(scratch, len(sizes)), 0
+    sizes, unequal, count = rows[0], at(scratch, 0), 0
     for e in range(len(entries.above)):
         above[e] = a = given[above_at[e]] if above_at[e] >= 0 else 0.0
         below[e] = b = given[below_at[e]] if below_at[e] >= 0 else 0.0
         unequal[count] = e
         count += abs(a - b) > _ROUNDING * abs(a)
-    _fill_sizes(entries, triangles, sizes, scratch)
+    _fill_sizes(entries, triangles, rows)
     indptr, columns, i, doubts = at(entries.indptr, 0), at(entries.columns, 0), 0, 0
     for k in range(count):
         e = unequal[k]
@@ -67,25 +67,26 @@ def split(
 
 
 @kernel
-def _fill_sizes(
-    entries: Entries, triangles: np.ndarray, sizes: np.ndarray, level: np.ndarray
-) -> None:
-    for i in range(len(sizes)):
-        sizes[i] = abs(triangles[0, entries.indptr[i]])
-        level[i] = 0 if sizes[i] > 0 else 3
-    for now in range(1, 3):  # A pressure, and then a constraint on its mean.
+def _fill_sizes(entries: Entries, triangles: np.ndarray, rows: np.ndarray) -> None:
+    above, below, columns = at(triangles[0], 0), at(triangles[1], 0), at(entries.columns, 0)
+    sizes, inverses, added, count = at(rows[0], 0), at(rows[1], 0), at(rows[2], 0), rows.shape[1]
+    for i in range(count):
+        sizes[i] = abs(above[entries.indptr[i]])
+    for _ in range(2):  # A pressure, and then a constraint on its mean.
         missing = False
-        for i in range(len(sizes)):
-            missing |= level[i] == 3
+        for i in range(count):
+            missing |= not sizes[i] > 0
         if not missing:
             return
-        for i in range(len(sizes)):
+        for i in range(count):
+            inverses[i], added[i] = 1.0 / sizes[i] if sizes[i] > 0 else 0.0, 0.0
+        for i in range(count):
+            own, inverse = added[i], inverses[i]
             for e in range(entries.indptr[i] + 1, entries.indptr[i + 1]):
-                j = np.intp(entries.columns[e])
-                known, other = (i, j) if level[i] < now else (j, i)
-                if level[known] < now <= level[other]:
-                    sizes[other] += abs(triangles[0, e] / sizes[known] * triangles[1, e])
-                    level[other] = now if sizes[other] > 0 else 3
+                own += abs(above[e] * inverses[columns[e]] * below[e])
+                added[columns[e]] += abs(above[e] * inverse * below[e])
+            if not sizes[i] > 0:
+                sizes[i] = own
 
 
 @entry_point

@@ -139,10 +139,12 @@ def test_the_full_state_is_reduced_by_a_mass_weighted_pod(tmp_path):
     assert relative(data.jacobians[1], basis.decoder @ basis.encoder.T @ at_m.jacobian()) < 1e-6
 
 
-@pytest.mark.parametrize("inputs", [{}, {"jacobians": "basis", "input_basis": "kle"}])
-def test_the_norms_count_what_the_output_basis_loses(tmp_path, inputs):
-    problem = load_problem("line", cells=3, observe="state")
-    data = generate(problem, tmp_path, samples=30, output_rank=2, pilot_samples=6, **inputs)
+@pytest.mark.parametrize("options", [{}, {"jacobians": "basis", "input_basis": "kle"}])
+@pytest.mark.parametrize("rank", [2, 10])  # Fewer and more than the parameter's entries.
+def test_the_norms_count_what_the_output_basis_loses(tmp_path, monkeypatch, options, rank):
+    monkeypatch.setattr("dinokit.pde.generation.sampling._NORM_PROBES", 2000)
+    problem = load_problem("line", cells=2, observe="state")
+    data = generate(problem, tmp_path, samples=3, output_rank=rank, pilot_samples=12, **options)
     prior, mass = data.description.prior, data.description.output_mass
 
     def square(jacobian):
