@@ -1,4 +1,4 @@
-"""Problems that only the benchmarks of generation use."""
+"""Problems that only the benchmarks use."""
 
 from typing import Any
 
@@ -7,9 +7,11 @@ import numpy as np
 import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
+from scipy.spatial import Delaunay
 from ufl import div, exp, grad, inner
 
-from dinokit.pde import BiLaplacianPrior, Problem, Sensors, boundary_values
+from dinokit.data import LevelSetPrior
+from dinokit.pde import BiLaplacianPrior, FullState, Problem, Sensors, boundary_values
 
 
 def stokes(cells: int = 40, comm: Any = MPI.COMM_SELF) -> Problem:
@@ -51,4 +53,28 @@ def cube(cells: int = 46, degree: int = 1, sensors: int = 50, comm: Any = MPI.CO
         dirichlet=[boundary_values(states, 0.0, lambda x: x[2] < 1e-9)],
         prior=BiLaplacianPrior(parameters, variance=0.5, correlation_length=0.4),
         observation=Sensors(np.random.default_rng(0).uniform(0.1, 0.9, (sensors, 3))),
+    )
+
+
+def ring(cells: int = 40) -> Problem:
+    """`darcy` on an unstructured mesh of a disc, with cells half as wide at its hole."""
+    circles, radius = [], 0.25
+    while not circles or radius < 1:
+        step = (1 + 2 * radius) / (2 * cells)
+        count = round(2 * np.pi * radius / step)
+        circles.append(radius * np.exp(2j * np.pi * np.arange(count) / count + 1j * len(circles)))
+        radius += 0.87 * step
+    points = np.concatenate(circles).view(np.float64).reshape(-1, 2)
+    triangles = Delaunay(points).simplices.astype(np.int64)
+    triangles = triangles[triangles.max(axis=1) >= len(circles[0])]
+    shape = ufl.Mesh(basix.ufl.element("P", "triangle", 1, shape=(2,)))
+    space = fem.functionspace(mesh.create_mesh(MPI.COMM_SELF, triangles, shape, points), ("P", 1))
+    field = BiLaplacianPrior(space, variance=1.0, correlation_length=1.0)
+    return Problem(
+        lambda u, m, v: (exp(m) * inner(grad(u), grad(v)) - v) * ufl.dx(degree=2),
+        state_space=space,
+        parameter_space=space,
+        dirichlet=[boundary_values(space, 0.0, lambda x: np.full(x.shape[1], True))],
+        prior=LevelSetPrior(field, np.log([3, 12]), width=0),
+        observation=FullState(),
     )

@@ -4,6 +4,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor, nn
 
@@ -37,7 +38,8 @@ class AttentionNetwork(FieldNetwork):
     def __init__(self, about: SizedDescription, *, width: int, depth: int, modes: int) -> None:
         field = require_fields(about)[0]
         assert field.points is not None
-        sites = Sites(field, unit_box(field.points), 1, np.arange(field.size))
+        same = scipy.sparse.eye_array(field.size, format="csr")
+        sites = Sites(field, unit_box(field.points), 1, same, same)
         points = field.points - field.points.mean(axis=0)
         slices = _Slices(points / np.ptp(points, axis=0).max(), sites.weights, modes**2)
         super().__init__(about, sites, width, [_Attention(slices, width) for _ in range(depth)])

@@ -58,7 +58,7 @@ class FieldNetwork(Network):
         self.numbers_in = _Numbers(numbers, about.parameters.size, width) if len(numbers) else None
         self.numbers_out = _Numbers(totals, about.outputs.size, width, 0.0) if len(totals) else None
         self.shares = constant(sites.weights)
-        self.positions = constant(position_features(sites.positions))
+        self.positions = constant(np.vstack([position_features(sites.positions), *sites.outline]))
         self.of_position = matrix(width, len(self.positions), 0.7)
         self.layers = nn.ModuleList(_Layer(mixer, width) for mixer in mixers)
         self.bias = nn.Parameter(torch.zeros(about.outputs.size))

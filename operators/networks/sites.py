@@ -43,7 +43,7 @@ def _scalar(part: Part) -> Part:
 
 @dataclass(frozen=True)
 class Sites:
-    """The nodes of a scalar `field`, gathered into cells of `slots` nodes each.
+    """The nodes of a scalar `field`, gathered into cells of `slots` values each.
 
     Each component of each part, at each time and in each experiment, is one channel. Features are
     flat, and go channel by channel, then slot by slot, then cell by cell.
@@ -53,33 +53,35 @@ class Sites:
     positions: np.ndarray
     """The centre of each cell in the unit box, (cells, dimension)."""
     slots: int
-    places: np.ndarray
-    """For each node, its slot times the number of cells, plus its cell."""
+    means: scipy.sparse.csr_array
+    """The matrix from nodal values to those in the slots."""
+    samples: scipy.sparse.csr_array
+    """The transposed matrix from the values in the slots to nodal ones."""
 
     @cached_property
     def weights(self) -> np.ndarray:
         """Each cell's share of the domain."""
-        sums = np.bincount(self.places % len(self.positions), lumped(self.field))
+        sums = (self.samples @ lumped(self.field)).reshape(self.slots, -1).sum(axis=0)
         return sums / sums.sum()
+
+    @property
+    def outline(self) -> np.ndarray:
+        """How far each slot lies outside the domain, (slots, cells). A grid's own needs no rows."""
+        outside = 1 - self.means.sum(axis=1).reshape(self.slots, -1)
+        return outside if self.means.nnz > self.field.size else outside[:0]
 
     def reading(self, space: Space) -> tuple[scipy.sparse.csr_array, np.ndarray]:
         """Return the matrix from a parameter to features, and the entries that are mere numbers."""
         assert self.field.points is not None
         parts = [part for part in space if is_spread_out(part)]
-        blocks = [self._spread @ at_points(_scalar(part), self.field.points) for part in parts]
+        blocks = [self.means @ at_points(_scalar(part), self.field.points) for part in parts]
         return _by_channel(space, parts, blocks)
 
     def writing(self, space: Space) -> tuple[scipy.sparse.csr_array, np.ndarray]:
         """Return the transposed matrix from features to outputs, and the outputs with no point."""
         parts = [part for part in space if part.points is not None]
-        blocks = [self._spread @ at_points(self.field, part.points).T for part in parts]  # type: ignore[arg-type]
+        blocks = [self.samples @ at_points(self.field, part.points).T for part in parts]  # type: ignore[arg-type]
         return _by_channel(space, parts, blocks)
-
-    @cached_property
-    def _spread(self) -> scipy.sparse.csr_array:
-        count = len(self.places)
-        entries = np.ones(count), (self.places, np.arange(count))
-        return scipy.sparse.csr_array(entries, shape=(self.slots * len(self.positions), count))
 
 
 def channels_of(part: Part) -> np.ndarray:

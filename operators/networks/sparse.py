@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class SparseMatrix(nn.Module):
-    """A fixed matrix with few entries in each row and column. A state dictionary leaves it out."""
+    """A fixed sparse matrix. A state dictionary leaves it out."""
 
     def __init__(self, matrix: Any) -> None:
         super().__init__()
@@ -20,17 +20,18 @@ class SparseMatrix(nn.Module):
 
 
 class _Sums(nn.Module):
-    """Each result is a weighted sum of a few entries."""
+    """Each result is a weighted sum of some entries."""
 
     def __init__(self, matrix: scipy.sparse.csr_array) -> None:
         super().__init__()
-        counts = np.diff(matrix.indptr)
-        used = np.arange(max(1, counts.max())) < counts[:, None]
-        index, weights = np.zeros(used.shape, np.int64), np.zeros(used.shape, np.float32)
-        index[used], weights[used] = matrix.indices, matrix.data
-        self.index = nn.Buffer(torch.tensor(index.T).flatten(), persistent=False)
-        self.weights = nn.Buffer(torch.tensor(weights.T).contiguous(), persistent=False)
+        entries, self._size = matrix.tocoo(), matrix.shape[0]
+        self.targets, self.sources = (
+            nn.Buffer(torch.tensor(index.astype(np.int64)), persistent=False)
+            for index in entries.coords
+        )
+        self.weights = nn.Buffer(torch.tensor(entries.data), persistent=False)
 
     def forward(self, rows: Tensor) -> Tensor:
-        terms = rows.gather(-1, self.index.expand(*rows.shape[:-1], -1))
-        return (terms.unflatten(-1, self.weights.shape) * self.weights).sum(dim=-2)
+        terms = rows.gather(-1, self.sources.expand(*rows.shape[:-1], -1)) * self.weights
+        sums = terms.new_zeros(*rows.shape[:-1], self._size)
+        return sums.scatter_add(-1, self.targets.expand_as(terms), terms)

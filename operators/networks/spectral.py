@@ -1,21 +1,24 @@
-"""A spectral neural operator, for fields on a grid."""
+"""A spectral neural operator, for fields on a grid or on a mesh that a grid can resolve."""
 
 import math
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor, nn
 
-from dinokit.data import InputError, Part
+from dinokit.data import Part
 from dinokit.data.description import SizedDescription
-from dinokit.data.grids import Grid, grid_of, points_of
+from dinokit.data.grids import grid_of, points_of
 from dinokit.operators.networks.field import FieldNetwork, PullBack, constant, matrix
 from dinokit.operators.networks.geometry import Spaces
+from dinokit.operators.networks.overlay import Overlay, overlay, resolved_share
 from dinokit.operators.networks.sites import Sites, fields_of, require_fields
 
 _RADIAL_TERMS = 5
+_RESOLVED = 0.8  # Of a mesh's nodes. More strongly graded meshes lose detail on a grid.
 
 
 class SpectralNetwork(FieldNetwork):
@@ -31,20 +34,18 @@ class SpectralNetwork(FieldNetwork):
 
     @classmethod
     def suits(cls, about: SizedDescription) -> bool:
-        return _grid_among(fields_of(about)) is not None
+        fields = fields_of(about)
+        return bool(fields and (_grid_among(fields) or resolved_share(fields[0]) >= _RESOLVED))
 
     @classmethod
     def between(cls, spaces: Spaces, **sizes: Any) -> Self:
         return cls(spaces.description, **sizes)
 
     def __init__(self, about: SizedDescription, *, width: int, depth: int, modes: int) -> None:
-        if (found := _grid_among(require_fields(about))) is None:
-            raise InputError(
-                "The spectral architecture needs a field whose nodes form a grid, and these do "
-                "not. Use the attention or the residual architecture."
-            )
-        sites, centres = _patches(*found, width, modes)
-        lengths = np.array([np.ptp(axis) for axis in found[1].axes])
+        fields = require_fields(about)
+        field, over = _grid_among(fields) or (fields[0], overlay(fields[0]))
+        sites, centres = _patches(field, over, width, modes)
+        lengths = np.array([np.ptp(axis) for axis in over.grid.axes])
         waves = _Waves(centres, lengths / lengths.max(), width, modes)
         super().__init__(about, sites, width, [_Filter(waves, width) for _ in range(depth)])
         self.waves = waves
@@ -53,13 +54,17 @@ class SpectralNetwork(FieldNetwork):
         return self.waves
 
 
-def _grid_among(fields: list[Part]) -> tuple[Part, Grid] | None:
-    grids = ((part, grid_of(part.points)) for part in fields)  # type: ignore[arg-type]
-    return next(((part, grid) for part, grid in grids if grid is not None), None)
+def _grid_among(fields: list[Part]) -> tuple[Part, Overlay] | None:
+    for part in fields:
+        if (grid := grid_of(part.points)) is not None:  # type: ignore[arg-type]
+            same = scipy.sparse.eye_array(part.size, format="csr")
+            return part, Overlay(grid, same, same)
+    return None
 
 
-def _patches(field: Part, grid: Grid, width: int, modes: int) -> tuple[Sites, list[np.ndarray]]:
+def _patches(field: Part, over: Overlay, width: int, modes: int) -> tuple[Sites, list[np.ndarray]]:
     """Return patches, about `modes` squared of them, and their centres along each axis."""
+    grid = over.grid
     shape = np.array(grid.shape)
     wanted = modes ** min(1, 2 / len(shape))
     largest = math.floor(width ** (1 / len(shape)) + 1e-9)
@@ -73,8 +78,10 @@ def _patches(field: Part, grid: Grid, width: int, modes: int) -> tuple[Sites, li
         ((np.arange(count) * side + (side - 1) / 2 - first) / (size - 1)).clip(0, 1)
         for count, side, first, size in zip(counts, sides, before, shape, strict=True)
     ]
-    sites = Sites(field, points_of(centres), int(sides.prod()), slots * counts.prod() + cells)
-    return sites, centres
+    places = scipy.sparse.eye_array(int(sides.prod() * counts.prod()), format="csc")
+    spread = scipy.sparse.csr_array(places[:, slots * counts.prod() + cells])
+    matrices = spread @ over.reading, spread @ over.writing
+    return Sites(field, points_of(centres), int(sides.prod()), *matrices), centres
 
 
 class _Waves(nn.Module):

@@ -16,6 +16,7 @@ from dinokit.data import (
     Space,
     import_dataset,
 )
+from dinokit.data.grids import points_of
 from dinokit.operators import (
     TrainingSettings,
     build_operator,
@@ -24,19 +25,21 @@ from dinokit.operators import (
     predict,
     train,
 )
+from dinokit.operators.networks.overlay import overlay, resolved_share
 from dinokit.operators.training.choosing import choose_architecture
 from dinokit.pde import generate
 
 QUICK = {"width": 8, "depth": 1, "modes": 3, "epochs": 8, "batch_size": 4, "device": "cpu"}
 QUICK |= {"precision": "float32", "validation_samples": 2, "lr": 0.02}
-SKEWS = {"spectral": 0.0, "attention": 0.05}
+KINDS = [("spectral", 0.0), ("spectral", 0.05), ("attention", 0.05)]
 
 
-@pytest.fixture(scope="module", params=SKEWS)
+@pytest.fixture(scope="module", params=KINDS, ids=str)
 def run(request, tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("full"), Blurred(skew=SKEWS[request.param])
+    folder, (kind, skew) = tmp_path_factory.mktemp("full"), request.param
+    model = Blurred(skew=skew)
     data = generate(model, folder / "data", samples=40, random_rows=4)
-    return model, data, train(data, folder / "model", architecture=request.param, **QUICK), folder
+    return model, data, train(data, folder / "model", architecture=kind, **QUICK), folder
 
 
 def test_it_learns_and_its_file_gives_the_same(run):
@@ -49,10 +52,12 @@ def test_it_learns_and_its_file_gives_the_same(run):
     assert not predict(result.operator, m, jacobians=True).flagged.any()
 
 
-@pytest.mark.parametrize("architecture", SKEWS)
+@pytest.mark.parametrize(("architecture", "skew"), KINDS)
 @pytest.mark.parametrize(("side", "dimension"), [(11, 1), (8, 2), (4, 3)])
-def test_rows_match_autograd(tmp_path, architecture, side, dimension):
-    data = generate(Blurred(side, dimension=dimension), tmp_path, samples=3, random_rows=1)
+def test_rows_match_autograd(tmp_path, architecture, skew, side, dimension):
+    data = generate(
+        Blurred(side, skew=skew, dimension=dimension), tmp_path, samples=3, random_rows=1
+    )
     settings = TrainingSettings(architecture=architecture, width=8, depth=2, modes=2)
     operator, m = build_operator(data, settings).double(), torch.tensor(data.parameters[:2])
     torch.manual_seed(0)
@@ -76,19 +81,37 @@ def test_the_reported_errors_are_those_of_the_definition(run, tmp_path):
 
 
 def test_no_result_depends_on_the_units(run, tmp_path):
-    _, _, expected, _ = run
+    model, _, expected, _ = run
     kind = expected.operator.architecture.kind
     units = {"length": 1e-9, "field": 1e12, "rate": 1e-7, "blurred": 1e-12, "total": 1e9}
-    data = generate(Blurred(skew=SKEWS[kind], **units), tmp_path, samples=40, random_rows=4)
+    data = generate(Blurred(skew=model.skew, **units), tmp_path, samples=40, random_rows=4)
     found = train(data, architecture=kind, **QUICK).test.summary()["parts"]
     for part, errors in expected.test.summary()["parts"].items():
         assert found[part] == pytest.approx(errors, rel=0.3)
 
 
-def test_a_spectral_network_needs_a_grid_and_both_need_a_field(tmp_path):
-    skewed = generate(Blurred(skew=0.05), tmp_path / "skewed", samples=3, jacobians="none")
-    with pytest.raises(InputError, match="Use the attention"):
-        train(skewed, architecture="spectral")
+@pytest.mark.parametrize("dimension", [2, 3])
+def test_a_grid_over_a_mesh_keeps_linear_fields_in_any_units(dimension):
+    model = Blurred(9, skew=0.05, dimension=dimension)
+    field, slope = model.inputs["field"], np.arange(1, 1 + dimension)
+    grid, reading, writing = overlay(field)
+    places = points_of(grid.axes)
+    assert writing.T @ (places @ slope) == pytest.approx(field.points @ slope, abs=1e-8)
+    inner = (np.abs(places - 0.5) < 0.35).all(axis=1)
+    assert (reading @ np.ones(field.size))[inner] == pytest.approx(1)
+    assert (reading @ field.points)[inner] == pytest.approx(places[inner], abs=0.03)
+    other = overlay(Blurred(9, skew=0.05, dimension=dimension, length=3e-9).inputs["field"])
+    assert other.reading.toarray() == pytest.approx(reading.toarray(), abs=1e-7)
+
+
+def test_a_grid_does_not_resolve_a_strongly_graded_mesh():
+    points = np.random.default_rng(0).uniform(size=(900, 2))
+    assert resolved_share(Part("even", 900, points)) > 0.95
+    points[:400] *= 0.01
+    assert resolved_share(Part("graded", 900, points)) < 0.6
+
+
+def test_a_full_resolution_network_needs_a_field(tmp_path):
     plain = import_dataset({"parameters": np.eye(3), "outputs": np.eye(3)}, tmp_path / "plain")
     with pytest.raises(InputError, match="parameter_coordinates"):
         train(plain, architecture="attention")

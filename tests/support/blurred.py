@@ -16,6 +16,7 @@ class Blurred:
 
     def __init__(self, side=7, *, skew=0.0, dimension=2, **units):
         unit = dict.fromkeys(["length", "field", "rate", "blurred", "total"], 1.0) | units
+        self.skew = skew
         grid = Part.grid("field", [np.linspace(0, 1, side)] * dimension)
         x = grid.points + skew * np.sin(np.pi * grid.points).prod(axis=1, keepdims=True)
         self.shares = np.where(grid.points % 1 == 0, 0.5, 1).prod(axis=1) / (side - 1) ** dimension
