@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dinokit.data.description import SizedDescription
 from dinokit.operators.networks.field import FieldNetwork, PullBack, apply, constant, matrix
 from dinokit.operators.networks.geometry import Spaces
-from dinokit.operators.networks.sites import Sites, fields_of, require_fields, unit_box
+from dinokit.operators.networks.sites import Sites, require_fields, unit_box
 
 _CHANNELS_PER_HEAD = 4
 
@@ -25,11 +25,6 @@ class AttentionNetwork(FieldNetwork):
     """
 
     defaults = MappingProxyType({"width": 32, "depth": 4, "modes": 10})
-    caution = 4.0
-
-    @classmethod
-    def suits(cls, about: SizedDescription) -> bool:
-        return bool(fields_of(about))
 
     @classmethod
     def between(cls, spaces: Spaces, **sizes: Any) -> Self:

@@ -1,6 +1,5 @@
 """What a built-in network declares about itself."""
 
-import math
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
@@ -29,13 +28,11 @@ class Network(nn.Module):
     """The `lr`, `weight_decay` and other options that replace the recipe's for that optimizer."""
     is_full_resolution: ClassVar[bool] = False
     """Whether its coordinates are all nodal values, and not those of two small bases."""
-    caution: ClassVar[float] = math.inf
-    """`train` chooses it where the bases leave so many times what is tolerated, if it `suits`."""
 
     @classmethod
-    def suits(cls, about: SizedDescription) -> bool:
-        """Whether it can be built for these parts."""
-        return True
+    def replaces_bases(cls, about: SizedDescription) -> bool:
+        """Whether `train` should choose it for these parts, if their bases lose too much."""
+        return False
 
     @classmethod
     def defaults_for(cls, samples: int, recipe: str) -> Mapping[str, Any]:

@@ -22,12 +22,6 @@ class Overlay(NamedTuple):
     """Its transpose interpolates from the grid."""
 
 
-def resolved_share(field: Part) -> float:
-    """Return the share of the nodes that lie no closer together than the grid can tell apart."""
-    gaps, step = _spacings(_points(field))
-    return float(np.mean(gaps > step / 2))
-
-
 def overlay(field: Part) -> Overlay:
     """Return a grid that is a little finer than the usual cell of a scalar field."""
     points = _points(field)

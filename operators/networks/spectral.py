@@ -1,4 +1,4 @@
-"""A spectral neural operator, for fields on a grid or on a mesh that a grid can resolve."""
+"""A spectral neural operator, on the fields' own grid or on one that is laid over their mesh."""
 
 import math
 from types import MappingProxyType
@@ -14,11 +14,10 @@ from dinokit.data.description import SizedDescription
 from dinokit.data.grids import grid_of, points_of
 from dinokit.operators.networks.field import FieldNetwork, PullBack, constant, matrix
 from dinokit.operators.networks.geometry import Spaces
-from dinokit.operators.networks.overlay import Overlay, overlay, resolved_share
+from dinokit.operators.networks.overlay import Overlay, overlay
 from dinokit.operators.networks.sites import Sites, fields_of, require_fields
 
 _RADIAL_TERMS = 5
-_RESOLVED = 0.8  # Of a mesh's nodes. More strongly graded meshes lose detail on a grid.
 
 
 class SpectralNetwork(FieldNetwork):
@@ -30,12 +29,10 @@ class SpectralNetwork(FieldNetwork):
     """
 
     defaults = MappingProxyType({"width": 32, "depth": 4, "modes": 28})
-    caution = 1.0
 
     @classmethod
-    def suits(cls, about: SizedDescription) -> bool:
-        fields = fields_of(about)
-        return bool(fields and (_grid_among(fields) or resolved_share(fields[0]) >= _RESOLVED))
+    def replaces_bases(cls, about: SizedDescription) -> bool:
+        return bool(fields_of(about))
 
     @classmethod
     def between(cls, spaces: Spaces, **sizes: Any) -> Self:

@@ -57,7 +57,7 @@ def choose_architecture(data: Dataset, given: TrainingSettings) -> Choice:
         left, tolerated = _left_of_parameters(fitted, measured, rank), _TOLERATED_SHARE
         reason = f"{rank} input directions leave {left:.0%} of the parameter's variation"
     for name, network in NETWORKS.items():
-        if left > tolerated * network.caution and network.suits(about):
+        if left > tolerated and network.replaces_bases(about):
             return Choice(name, reason)
     return Choice(None, reason)
 

@@ -25,7 +25,7 @@ from dinokit.operators import (
     predict,
     train,
 )
-from dinokit.operators.networks.overlay import overlay, resolved_share
+from dinokit.operators.networks.overlay import overlay
 from dinokit.operators.training.choosing import choose_architecture
 from dinokit.pde import generate
 
@@ -104,11 +104,12 @@ def test_a_grid_over_a_mesh_keeps_linear_fields_in_any_units(dimension):
     assert other.reading.toarray() == pytest.approx(reading.toarray(), abs=1e-7)
 
 
-def test_a_grid_does_not_resolve_a_strongly_graded_mesh():
+def test_a_grid_over_a_strongly_graded_mesh_stays_small_and_sees_each_node():
     points = np.random.default_rng(0).uniform(size=(900, 2))
-    assert resolved_share(Part("even", 900, points)) > 0.95
-    points[:400] *= 0.01
-    assert resolved_share(Part("graded", 900, points)) < 0.6
+    points[:800] *= 1e-4
+    _, reading, _ = overlay(Part("graded", 900, points))
+    assert reading.shape[0] < 9 * 900
+    assert reading.sum(axis=0).min() > 0
 
 
 def test_a_full_resolution_network_needs_a_field(tmp_path):
