@@ -21,6 +21,8 @@ from dinokit.pde import (
     check_model,
     load_problem,
 )
+from dinokit.pde.fem.assembly import VectorAssembler
+from dinokit.pde.fem.quadrature import with_quadrature
 from launch import ROOT, run
 from reference import relative
 from toy import Toy
@@ -220,3 +222,36 @@ def test_the_check_finds_a_derivative_that_is_slightly_wrong(wrong):
 
     assert not check_model(Toy()).faults
     assert check_model(Faulty()).faults
+
+
+def elastic_energy(u, m, v):
+    strain = ufl.variable(ufl.sym(ufl.grad(u)))
+    stress = ufl.diff(ufl.exp(m) * ufl.inner(strain, strain) + ufl.tr(strain) ** 2, strain)
+    return (ufl.inner(stress, ufl.grad(v)) + ufl.inner(u, v) - v[0]) * ufl.dx
+
+
+def eddy_currents(u, m, v):
+    return (ufl.exp(m) * ufl.curl(u) * ufl.curl(v) + ufl.inner(u, v) - m * v[1]) * ufl.dx
+
+
+def with_jumps(u, m, v):
+    return (ufl.exp(m) * u - 1) * v * ufl.dx + (ufl.jump(u) - ufl.avg(m)) * ufl.jump(v) * ufl.dS
+
+
+@pytest.mark.parametrize(
+    ("residual", "element"),
+    [
+        (elastic_energy, ("P", 1, (2,))),
+        (eddy_currents, ("N1curl", 1)),
+        (with_jumps, ("DG", 0)),
+    ],
+)
+def test_a_linear_problem_solved_by_its_matrix_alone_has_no_residual(residual, element):
+    square = mesh.create_unit_square(MPI.COMM_SELF, 2, 2)
+    states, fields = fem.functionspace(square, element), fem.functionspace(square, ("P", 1))
+    problem = Problem(residual, state_space=states, parameter_space=fields, observation=FullState())
+    u, m = fem.Function(states), fem.Function(fields)
+    left = VectorAssembler(with_quadrature(residual(u, m, ufl.TestFunction(states))))
+    for m.x.array[:] in np.random.default_rng(0).standard_normal((2, 9)):
+        u.x.array[:] = problem.linearize(m.x.array.copy()).state
+        assert np.abs(left.assemble()).max() < 1e-12 * np.abs(u.x.array).max()
