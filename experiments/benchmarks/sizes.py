@@ -1,92 +1,133 @@
-"""Time and memory of every command and main call, as each size of the job grows tenfold."""
+"""CPU time and memory of every command and main call, as each size of the job grows tenfold."""
 
 import json
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
-from dinokit.data import open_dataset
-from dinokit.data.store.results import write_arrays
+from dinokit.data.support.files import write_atomically
 from dinokit.experiments.benchmarks.commands import run_command, run_dinokit, working_folder
+from dinokit.experiments.benchmarks.sized_case import NOISE, SIZES, Case
 from dinokit.experiments.benchmarks.timing import Row
 
-
-class _Size(NamedTuple):
-    samples: int = 300
-    cells: int = 40
-    sensors: int = 50
-    width: int = 96
-
-
-_SIZES = {
-    "small": _Size(30, 12, 5, 32),
-    "usual": _Size(),
-    "10x samples": _Size(samples=3000),
-    "10x nodes": _Size(cells=128),
-    "10x sensors": _Size(sensors=500),
-    "10x weights": _Size(width=330),
-}
-_NOISE = 0.01
+_SHAPE = "nodes sensors"
+_DATA, _ALL = f"samples {_SHAPE}", f"samples {_SHAPE} weights"
 
 
 def run(*, quick: bool = False, out: Path | None = None) -> list[Row]:
-    """Return a table of seconds, one of peak megabytes, and one of the calls' milliseconds."""
-    found = {}
+    """Return the commands' seconds and peak megabytes, and the calls' milliseconds and megabytes.
+
+    A job is run at the sizes that it depends on most. With `out`, each finished command is kept.
+    """
     with working_folder(out) as root:
-        for name, size in list(_SIZES.items())[: 1 if quick else None]:
-            if not (file := root / f"{name}.json").exists():
-                shutil.rmtree(folder := root / name, ignore_errors=True)
-                folder.mkdir()
-                file.write_text(json.dumps(_measure(folder, size, quick)))
-                shutil.rmtree(folder)
-            found[name] = json.loads(file.read_text())
+        cases = [Case(root / "quick" if quick else root, name) for name in SIZES]
+        found = {case.name: _measure(case, quick) for case in cases[: 1 if quick else None]}
+    units = {"commands": ("CPU seconds", "peak MB"), "calls": ("CPU ms", "added MB")}
     return [
-        {unit: job} | {name: tables[unit][job] for name, tables in found.items()}
-        for unit, jobs in found["small"].items()
-        for job in jobs
+        {unit: job}
+        | {name: own[kind][job][at] if job in own[kind] else "-" for name, own in found.items()}
+        for kind in units
+        for at, unit in enumerate(units[kind])
+        for job in found["small"][kind]
     ]
 
 
-def _measure(folder: Path, size: _Size, quick: bool) -> dict[str, dict[str, float]]:
-    seconds, megabytes = {}, {}
+def _measure(case: Case, quick: bool) -> dict[str, dict[str, list[float]]]:
+    file = case / "figures.json"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    found = json.loads(file.read_text()) if file.exists() else {"commands": {}}
 
-    def command(job: str, *words: object) -> None:
-        seconds[job], megabytes[job], *_ = run_dinokit(job.split()[0], *words)
+    def command(job: str, sizes: str, *words: object, out: str = "") -> None:
+        if not case.changes(sizes):
+            if out and not (case / out).is_symlink():
+                (case / out).symlink_to(Path("..", "usual", out))
+        elif job not in found["commands"]:
+            name, folder = job.split()[0].rstrip(","), ("--out", case / out) if out else ()
+            # The first use of a preset compiles its forms, which is not counted.
+            for _ in range(2 if (case.name, name) == ("small", "generate") and not quick else 1):
+                if out:  # A command that resumes would seem quick.
+                    shutil.rmtree(case / out, ignore_errors=True)
+                done = run_dinokit(name, *words, *folder)
+            found["commands"][job] = done.cpu_seconds, done.megabytes
+            write_atomically(file, json.dumps(found, indent=1).encode())
 
-    data, model, sensors, seen = (folder / name for name in ("data", "model", "x.csv", "q.csv"))
-    np.savetxt(
-        sensors, np.random.default_rng(0).uniform(0.1, 0.9, (size.sensors, 2)), delimiter=","
+    case.write_inputs()
+    _run_commands(case, command, quick)
+    if "calls" not in found:
+        calls = run_command(sys.executable, "-m", f"{__package__}.calls", case.root, case.name)
+        found["calls"] = json.loads(calls.output)
+        write_atomically(file, json.dumps(found, indent=1).encode())
+    return found
+
+
+def _run_commands(case: Case, command: Callable[..., None], quick: bool) -> None:
+    """Give each command its name, the sizes that it depends on, and its arguments."""
+    (samples, cells, _, width), data, model = case.size, case / "data", case / "model"
+    sensors, mesh = ("--set", f"sensors={case / 'x.csv'}"), ("--set", f"cells={cells}")
+    half, tenth = ("--set", f"cells={cells // 2}"), ("--samples", samples // 10)
+    recipe = "--recipe", "fast", "--device", "cpu"
+    fast = *recipe, "--epochs", 1 if quick else 20, "--set", f"width={width}"
+    problem, seen = ("line", *mesh, *sensors), ("--observations", case / "q.xlsx", "--noise", NOISE)
+
+    command("--help", "")
+    command("generate", _DATA, *problem, "--samples", samples, out="data")
+    case.write_observations()
+    command("info DATA", _DATA, data)
+    command("import (a tenth)", _DATA, case / "arrays.h5", out="imported")
+    command("import, grids", "samples nodes", case / "grids.h5", out="grids")
+    command("train", _ALL, data, *fast, out="model")
+    command("infer", _SHAPE, model, *seen, out="laplace")
+    if quick:
+        return
+    command("check", _SHAPE, *problem)
+    command("info --verify", _DATA, data, "--verify")
+    command("info MODEL", "nodes weights", model)
+    cheap = "--coarse", f"cells={cells // 3}", "--coarse-samples", samples
+    command("generate --coarse", "samples nodes", *problem, *tenth, *cheap, out="coarse")
+    command("train, with coarse samples", "nodes", case / "coarse", *fast, out="both")
+    command(
+        "train --from",
+        "nodes",
+        data,
+        *recipe,
+        "--epochs",
+        5,
+        "--from",
+        model,
+        out="continued",
     )
-    problem = "line", "--set", f"cells={size.cells}", "--set", f"sensors={sensors}"
-    command("--help")
-    command("check", *problem)
-    command("generate", *problem, "--samples", size.samples, "--out", data)
-    megabytes["the dataset on disk"] = sum(file.stat().st_size for file in data.iterdir()) / 1e6
-    command("info DATA", data)
-    command("info --verify", data, "--verify")
-    recipe = "--recipe", "fast", "--epochs", 1 if quick else 20, "--set", f"width={size.width}"
-    command("train", data, *recipe, "--device", "cpu", "--out", model)
-    command("info MODEL", model)
-    samples = open_dataset(data)
-    np.savetxt(seen, samples.outputs[9])
-    names, arrays = ("parameters", "outputs", "jacobians"), folder / "arrays.h5"
-    write_arrays(arrays, {name: getattr(samples, name)[: size.samples // 10] for name in names})
-    command("import (a tenth)", arrays, "--out", folder / "imported")
-    inversion = model, "--observations", seen, "--noise", _NOISE, "--out"
-    command("infer", *inversion, folder / "laplace")
-    if not quick:
-        command("evaluate", model, data)
-        command("predict", model, data, "--out", folder / "q.h5")
-        command(
-            "predict --jacobians (a tenth)", model, arrays, "--jacobians", "--out", folder / "J"
-        )
-        chains = "--method", "mcmc", "--draws", 200
-        command("infer --method mcmc --draws 200", *inversion, folder / "mcmc", *chains)
-        command("infer --correct", *inversion, folder / "true", "--correct", *problem)
-        command("propagate", model, "--out", folder / "statistics")
-        command("export", model, "--out", folder / "operator.pt2")
-    calls = run_command(sys.executable, "-m", f"{__package__}.calls", folder, size.cells, _NOISE)
-    return {"seconds": seconds, "peak MB": megabytes, "ms per call": json.loads(calls.output)}
+    command("evaluate", "samples nodes", model, data)
+    other = "line", *half, *sensors, "--seed", 1, *tenth
+    command("generate, half the cells (a tenth)", "nodes", *other, out="other")
+    command("evaluate, on that mesh", "nodes", model, case / "other")
+    command("predict", "samples nodes", model, data, out="predicted")
+    command(
+        "predict --jacobians (a tenth)", _SHAPE, model, case / "arrays.h5", "--jacobians", out="J"
+    )
+    command("predict, from VTU", "nodes", model, case / "field.vtu", out="from field")
+    chains = "--method", "mcmc", "--draws", 200
+    command("infer --method mcmc --draws 200", "nodes", model, *seen, *chains, out="mcmc")
+    command("infer --correct", "nodes", model, *seen, "--correct", *problem, out="true")
+    command("propagate", _SHAPE, model, out="statistics")
+    command("design", "nodes", model, "--sensors", 10, "--noise", NOISE, out="design")
+    command("sensitivity", "nodes", model, out="sensitivity")
+    command("export", "nodes", model, "--format", "torch", out="exported")
+
+    tumor = "tumor", *half, "--samples", samples // 20
+    command("generate tumor", "samples nodes", *tumor, out="tumor")
+    command("generate tumor, 10x steps", "", *tumor, "--set", f"step={1 / 320}", out="long")
+    command("generate control", "nodes", "control", *mesh, "--samples", samples, out="control")
+    command("train on control", "nodes", case / "control", *fast, out="steering")
+    case.write_target()
+    target = "--target", case / "target.csv", "--risk", "cvar:0.95"
+    command("optimize", "nodes", case / "steering", *target, out="optimum")
+
+    darcy = case / "darcy"
+    command(
+        "generate darcy", "samples nodes", "darcy", *mesh, "--samples", samples // 5, out="darcy"
+    )
+    for kind in ("spectral", "attention"):
+        network = "--epochs", 2, "--set", f"architecture={kind}"
+        command(f"train {kind}", "samples nodes", darcy, *recipe, *network, out=kind)
+        command(f"predict {kind}", "nodes", case / kind, darcy, out=f"by {kind}")
