@@ -8,9 +8,7 @@ from typer import Argument, Option
 
 Problem = Annotated[
     str,
-    Argument(
-        help="A preset (wells, line, convection, hyperelasticity, control) or FILE.py:FUNCTION."
-    ),
+    Argument(help="A preset such as wells, FILE.py:FUNCTION, or a UM-Bridge server's address."),
 ]
 Data = Annotated[Path, Argument(help="A dataset's folder.")]
 Model = Annotated[Path, Argument(help="The --out folder of `dinokit train`, or its model file.")]

@@ -1,6 +1,7 @@
 """An operator as a function of standard normal coordinates."""
 
 import copy
+import functools
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,6 @@ class Surrogate:
             signs = np.copysign(1.0, triangle.diagonal())[:, None]  # Rounding may flip them.
             self.space = Subspace(prior, signs * vectors.T)
             self._to_inputs = None if len(bent) else signs * triangle[:, : inputs.rank]
-        self._reach = np.inf if operator.failures is None else reach_of_solves(operator)
         self._place(device or operator.input_mean.device)
 
     def on(self, device: torch.device) -> Surrogate:
@@ -58,6 +58,10 @@ class Surrogate:
             return self
         (other := copy.copy(self))._place(device)
         return other
+
+    @functools.cached_property
+    def _reach(self) -> float:
+        return reach_of_solves(self.operator)
 
     @property
     def dtype(self) -> torch.dtype:
