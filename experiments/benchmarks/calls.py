@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,7 +81,7 @@ def _calls(case: Case) -> _Calls:
     if not (case / "optimum").exists():  # The quick run makes no further files.
         return
     other, steering = open_dataset(case / "other"), operators.load_operator(case / "steering")
-    goal = {"target": case / "target.csv", "risk": "cvar:0.95"}
+    goal: dict[str, Any] = {"target": case / "target.csv", "risk": "cvar:0.95"}
     yield "op.on(another mesh)", "nodes", lambda: operator.on(other)
     yield "design", _MODEL, lambda: operators.design(operator, sensors=10, noise=NOISE)
     yield "sensitivity", _MODEL, lambda: operators.sensitivity(operator)
