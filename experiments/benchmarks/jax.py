@@ -25,9 +25,9 @@ _BATCH = 32
 
 
 def run(*, quick: bool = False, device: str = "cpu") -> list[Row]:
-    """Time Adam's steps on the whole Jacobian, and on 8 random directions, without compilation.
+    """Time Adam's steps on the whole Jacobian, and on 8 random directions.
 
-    JAX has its default products, which on a recent GPU are TF32.
+    The first epoch also compiles. JAX has its default products, which on a recent GPU are TF32.
     """
     steps, epochs = (2, 2) if quick else (140, 3 if device == "cpu" else 30)
     paper = paper_settings(quick).replace(epochs=epochs)
@@ -37,20 +37,28 @@ def run(*, quick: bool = False, device: str = "cpu") -> list[Row]:
         ours = float(derivative_informed_loss(operator.reduced, samples.take(peer.first_rows)))
     difference = abs(peer.first_loss() / ours - 1)
     peers = {"JAX, a jitted step": peer.by_steps, "JAX, a jitted epoch": peer.by_scan}
+    first = median_seconds(peers, rounds=1, warmup=0)
     seconds = median_seconds(peers, rounds=epochs)
+    ways = [
+        ("float32", False),
+        ("auto", False),
+        *[("auto", True)] * (device != "cpu" and not quick),
+    ]
     for loss, jacobian in (("whole", "whole Jacobian"), ("sketched", "8 directions")):
-        for precision in ("float32", "auto"):
-            settings = paper.replace(jacobian_loss=loss, precision=precision)
+        for precision, compiles in ways:
+            settings = paper.replace(jacobian_loss=loss, precision=precision, compile=compiles)
             operator = paper_problem(settings, device, 1)[0]
             loop = Loop(operator, samples, None, settings, Processes(choose_device(device)))
             waiting(lambda: loop.run(log=lambda _: None, progress=no_progress), device)()  # noqa: B023
             products = str(loop.stepper.products).removeprefix("torch.")
             ends = np.array([row["seconds"] for row in loop.history])
-            seconds[f"dinokit, {jacobian}, {products}"] = max(1e-3, np.median(np.diff(ends)))
+            name = f"dinokit, {jacobian}, {products}{', compiled' * compiles}"
+            seconds[name], first[name] = max(1e-3, np.median(np.diff(ends))), ends[0]
     return [
         {
             "method": name,
             "ms for a step": 1e3 * time / steps,
+            "first epoch s": first[name],
             "against a jitted step": seconds["JAX, a jitted step"] / time,
             "against a jitted epoch": seconds["JAX, a jitted epoch"] / time,
             "losses differ by": difference,

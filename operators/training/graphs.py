@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,20 +33,50 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+class _FusedRecording:
+    """Does for a fused optimizer of torch's what `Recording` does for a composed one."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._groups, self._known = optimizer.param_groups, list[float]()
+        self._rates = torch.zeros(len(self._groups), dtype=torch.float32, device=device)
+
+    @staticmethod
+    def suits(optimizer: Optimizer) -> bool:
+        return all(own.get("fused") and "capturable" in own for own in optimizer.param_groups)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        before = [dict(group) for group in self._groups]
+        for group, rate in zip(self._groups, self._rates, strict=True):
+            group.update(lr=rate, capturable=True)
+        try:
+            yield
+        finally:
+            for group, own in zip(self._groups, before, strict=True):
+                group.update(own)
+
+    def replaying(self) -> contextlib.AbstractContextManager[None]:
+        if (rates := [group["lr"] for group in self._groups]) != self._known:
+            for fixed, rate in zip(self._rates, rates, strict=True):
+                fixed.fill_(rate)
+            self._known = rates
+        return contextlib.nullcontext()
+
+
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: Tensors
     loss: Tensor
     gradients: Tensors
-    recording: Recording | None
+    recording: Recording | _FusedRecording | None
 
 
 class GraphedSteps:
     """Captures each kind of step once, after it has run a few times as usual.
 
     `differentiate` takes tensors on the device, sets the gradients and returns the loss, without
-    waiting for the device. A composed optimizer's update is part of the graph. One of torch's,
-    which is a few fused kernels, follows it.
+    waiting for the device. The update of a composed optimizer or of torch's fused Adam is part of
+    the graph. Any other follows it.
     """
 
     def __init__(
@@ -68,8 +98,9 @@ class GraphedSteps:
     def __call__(self, arguments: Tensors, size: int) -> Tensor:
         """Step on tensors from the host. `size` decides their shapes, in all processes alike."""
         composed = self._composed
-        if composed is not None and state_owner(composed) is not self._owner:
-            self._owner, self._captured, self._seen = state_owner(composed), {}, Counter()
+        owner = self._optimizer.state if composed is None else state_owner(composed)
+        if owner is not self._owner:
+            self._owner, self._captured, self._seen = owner, {}, Counter()
         kind = size, composed and step_kind(composed)
         self._seen[kind] += 1
         if self._seen[kind] <= _STEPS_BEFORE_CAPTURE:
@@ -103,7 +134,11 @@ class GraphedSteps:
 
     def _capture(self, arguments: Tensors) -> _Captured:
         inputs, graph = self._sent(arguments), torch.cuda.CUDAGraph()
-        recording = Recording(self._composed, self._device) if self._composed else None
+        recording: Recording | _FusedRecording | None = None
+        if self._composed:
+            recording = Recording(self._composed, self._device)
+        elif _FusedRecording.suits(self._optimizer):
+            recording = _FusedRecording(self._optimizer, self._device)
         self._optimizer.zero_grad()
         with (
             recording.capturing() if recording else contextlib.nullcontext(),

@@ -28,7 +28,7 @@ Row = dict[str, float | None]
 logger = logging.getLogger(__name__)
 
 _VALIDATIONS = 20
-_STEPS_BETWEEN_CHECKS = 10
+_STEPS_BETWEEN_CHECKS = {"cpu": 10, "cuda": 50}  # A check empties a GPU's queue.
 _BLOW_UP = 100.0
 _RESTARTS = 3
 _LARGEST_GROWTH = 8
@@ -134,14 +134,14 @@ class Loop:
     ) -> None:
         self._operator.train()
         total = self._count * self._epochs
-        ticked_at = time.monotonic()
+        ticked_at, every = time.monotonic(), _STEPS_BETWEEN_CHECKS[self._processes.device.type]
         with StopRequest() as stop:
             while self._used < total:
                 for batch in self._sampler:
                     self._take_step(torch.tensor(batch), total)
                     self._seconds += (now := time.monotonic()) - ticked_at
                     ticked_at, ends_epoch = now, self._used % self._count == 0
-                    if not ends_epoch and self._step % _STEPS_BETWEEN_CHECKS:
+                    if not ends_epoch and self._step % every:
                         continue
                     loss = self._healthy_loss()
                     if ends_epoch:
@@ -170,7 +170,7 @@ class Loop:
         loss = loss * loss if self._settings.takes_roots else loss  # The limits are on squares.
         self._sampler.step(noise)
         self._first_loss = self._first_loss or float(loss)
-        self._loss_sum += loss * len(rows)
+        self._loss_sum.add_(loss, alpha=len(rows))
         self._step, self._used = self._step + 1, self._used + len(rows)
 
     def _healthy_loss(self) -> float:

@@ -12,7 +12,7 @@ from dinokit.operators.networks.choice import NETWORKS
 from dinokit.operators.networks.network import Network
 
 Recipe = Literal["default", "fast", "paper"]
-RUNTIME_SETTINGS = {"device", "tensorboard", "checkpoint_seconds", "cuda_graphs"}
+RUNTIME_SETTINGS = {"device", "tensorboard", "checkpoint_seconds", "cuda_graphs", "compile"}
 """These may change when a run is resumed."""
 
 
@@ -71,6 +71,8 @@ class TrainingSettings(Settings):
 
     device: str | None = None
     cuda_graphs: bool = True
+    compile: bool | None = None
+    """Compile the loss within a CUDA graph. None does so if the run is long enough to repay it."""
     tensorboard: bool = False
     checkpoint_seconds: float = Field(default=60.0, ge=0)
 

@@ -1,7 +1,9 @@
 """One optimizer step on a batch, shared among the processes of a job."""
 
 import contextlib
+import logging
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,8 +18,11 @@ from dinokit.operators.training.settings import TrainingSettings
 from dinokit.optim import GradientNoise, LossOptimizer, NoiseEstimate
 from dinokit.optim.seeding import generator_at
 
+logger = logging.getLogger(__name__)
+
 _SHARE_OF_GPU_MEMORY = 0.6
 _PARTS_FOR_NOISE = 2
+_STEPS_THAT_REPAY_COMPILING = 50_000
 
 
 class Stepper:
@@ -46,6 +51,11 @@ class Stepper:
         steady = is_dense and self._noise is None and GraphedSteps.suits(self.optimizer)
         if settings.cuda_graphs and steady and processes.can_capture:
             self._graphs = GraphedSteps(self._differentiate, self.optimizer, device)
+        self._compiled = None
+        if self._graphs is not None and not getattr(self.optimizer, "takes_curvature", False):
+            repays = steps >= _STEPS_THAT_REPAY_COMPILING
+            if repays if settings.compile is None else settings.compile:
+                self._compiled = torch.compile(self._loss, dynamic=False)
 
     def __call__(self, rows: Tensor, step: int) -> tuple[Tensor, NoiseEstimate | None]:
         """Step on the samples `rows`. Return their loss, and their noise if that is measured."""
@@ -95,12 +105,22 @@ class Stepper:
 
     def _differentiate(self, arguments: Tensors) -> Tensor:
         """Add to the gradients, and return the loss. Both are means over the processes."""
-        if isinstance(self.optimizer, LossOptimizer):
-            loss = self.optimizer.backward(lambda: self._loss(arguments))
-        else:
-            (loss := self._loss(arguments)).backward()
+        try:
+            loss = self._backward(self._compiled or self._loss, arguments)
+        except Exception as error:  # The compiler's errors have no public base class.
+            if self._compiled is None:
+                raise
+            logger.warning("Warning: The loss runs uncompiled, and slower: %s", error)
+            self._compiled = None
+            loss = self._backward(self._loss, arguments)
         loss = loss.detach().clone()
         self._processes.average([loss, *(p.grad for p in self._params if p.grad is not None)])
+        return loss
+
+    def _backward(self, loss_of: Callable[[Tensors], Tensor], arguments: Tensors) -> Tensor:
+        if isinstance(self.optimizer, LossOptimizer):
+            return self.optimizer.backward(lambda: loss_of(arguments))
+        (loss := loss_of(arguments)).backward()
         return loss
 
     def _loss(self, arguments: Tensors) -> Tensor:

@@ -27,7 +27,7 @@ def test_a_gpu_takes_the_steps_of_the_cpu(toy_data, architecture, graphs):
 
 
 @cuda
-@pytest.mark.parametrize("optimizer", ["soap", "dan"])
+@pytest.mark.parametrize("optimizer", ["soap", "dan", "adam"])
 def test_a_graph_holds_the_whole_step(toy_data, monkeypatch, optimizer):
     outside, step = [], stepping.Stepper.__call__
 
@@ -51,6 +51,23 @@ def test_a_graph_holds_the_whole_step(toy_data, monkeypatch, optimizer):
     found = train(toy_data, device="cuda", **settings).operator
     assert 0 < outside[0] <= 20
     assert_alike(found, expected, toy_data.parameters[:8])
+
+
+@cuda
+@pytest.mark.parametrize("architecture", ["residual", "spectral"])
+def test_a_compiled_loss_takes_the_same_steps(toy_data, architecture, caplog):
+    settings = SMALL | {"architecture": architecture, "device": "cuda", "depth": 1}
+    runs = (train(toy_data, compile=wanted, **settings).operator for wanted in (True, False))
+    assert_alike(*runs, toy_data.parameters[:8])
+    assert "uncompiled" not in caplog.text
+
+
+@cuda
+def test_training_goes_on_without_a_working_compiler(toy_data, monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda _: 1 / 0)
+    runs = (train(toy_data, compile=wanted, device="cuda", **SMALL) for wanted in (True, False))
+    assert_alike(*(run.operator for run in runs), toy_data.parameters[:8])
+    assert caplog.text.count("uncompiled") == 1
 
 
 @cuda
