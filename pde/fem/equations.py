@@ -1,5 +1,6 @@
 """The discrete equations F(u, m) = 0 of a steady problem or of one time step."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +21,8 @@ from dinokit.pde.fem.parameters import ParameterDerivative, Parameters
 from dinokit.pde.fem.solver_settings import SolverSettings
 from dinokit.pde.fem.submeshes import entity_maps
 from dinokit.pde.fem.tangent import Tangent, Unknowns
+
+_SOLVES_FOR_A_STATE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +49,9 @@ class Equations:
         constraints: Constraints,
         groups: np.ndarray,
         petsc: str,
+        rows: float = math.inf,
     ) -> None:
+        """`rows` are those of the Jacobian, if each sample's last matrix is used for no more."""
         self._form, self._u, self._parameters = form, u, parameters
         try:
             self._residual = VectorAssembler(form, entity_maps(form))
@@ -64,7 +69,8 @@ class Equations:
                 f"{idle} degrees of freedom of the state are in no equation. Integrate the "
                 "residual over the whole mesh, or fix them with a Dirichlet condition."
             )
-        self.unknowns = Unknowns(self._tangent.matrix, constraints, groups, petsc, sharing)
+        solves = math.inf if self.has_fixed_matrix else rows + _SOLVES_FOR_A_STATE
+        self.unknowns = Unknowns(self._tangent.matrix, constraints, groups, petsc, sharing, solves)
         self.free = self.unknowns.order
 
     @property

@@ -126,7 +126,9 @@ class FieldDraws:
     def factor(self) -> Factor:
         """That of K."""
         stiffness, sharing = self._stiffness, sharing_of(self._space)
-        solver = choose_solver(stiffness, np.arange(sharing.size), self._petsc, sharing=sharing)
+        # A group is short of memory, and a draw adds just one solve to those of its sample.
+        solves, unknowns = 1 if sharing.comm else math.inf, np.arange(sharing.size)
+        solver = choose_solver(stiffness, unknowns, self._petsc, sharing=sharing, solves=solves)
         return solver.factor(stiffness.data)
 
     @cached_property

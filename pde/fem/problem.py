@@ -160,6 +160,7 @@ class Problem(WeakFormProblem):
             constraints=self._boundary.constraints,
             groups=self._state.groups(),
             petsc=self.solver.petsc,
+            rows=self._joined.size,
         )
 
     @cached_property

@@ -18,6 +18,6 @@ class SolverSettings(Settings):
     max_steps: int = Field(default=100, ge=1, le=LARGEST.steps)
     """Counts every update of the state, with a new factorization or without."""
     petsc: str = ""
-    """PETSc options, such as "-ksp_type cg -pc_type gamg". Empty chooses a direct solver."""
+    """PETSc options, such as "-ksp_type cg -pc_type gamg". Empty lets dinokit choose."""
     history_megabytes: float = Field(default=256.0, gt=0, le=1e9)
     """The room for the states of one transient run. Those that do not fit are computed again."""

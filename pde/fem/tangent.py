@@ -34,8 +34,9 @@ class Unknowns:
         groups: np.ndarray,
         petsc: str,
         sharing: Sharing,
+        solves: float,
     ) -> None:
-        """`groups` and `sharing` are those of all degrees of freedom."""
+        """`groups` and `sharing` are those of all degrees of freedom. A matrix serves `solves`."""
         self._pattern, self._ties, self._tying = pattern, constraints.ties, None
         free, means, modes = np.flatnonzero(constraints.free), constraints.means, constraints.modes
         if self._ties is not None:
@@ -60,7 +61,7 @@ class Unknowns:
         else:
             own = self.groups[: len(inner)]
             self._solver = choose_solver(
-                pattern, inner, petsc, groups=own, sharing=sharing.part(inner)
+                pattern, inner, petsc, groups=own, sharing=sharing.part(inner), solves=solves
             )
         if means is not None and modes is not None:
             means = means if self._ties is None else means @ self._ties

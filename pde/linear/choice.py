@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import math
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -17,6 +19,9 @@ logger = logging.getLogger(__name__)
 
 _BYTES_PER_ENTRY = 32  # Of L: both triangles, the fronts, and the rest of the process.
 _FOR_INTERFACES = 2.5  # What MUMPS adds for the unknowns between the ranks' pieces.
+# A solve by multigrid takes as long, for each entry of the matrix, as so many operations of a
+# factorization. Setting it up takes as long as a few solves.
+_OPERATIONS_OF_A_SOLVE, _SOLVES_OF_A_SET_UP = 5000, 3
 
 
 def choose_solver(
@@ -26,11 +31,12 @@ def choose_solver(
     *,
     groups: np.ndarray | None = None,
     sharing: Sharing | None = None,
+    solves: float = math.inf,
 ) -> Solver:
     """Return the solver that the PETSc options name, or without any the default one.
 
     `groups` gives each of the `unknowns` the number of its unit, and `sharing` says which of them
-    other ranks hold too.
+    other ranks hold too. `solves` is about how many each matrix will serve.
     """
     sharing = sharing or Sharing(len(unknowns))
     if petsc.strip():
@@ -38,22 +44,27 @@ def choose_solver(
 
         return PetscSolver(pattern, unknowns, petsc, sharing)
     groups = np.zeros(len(unknowns), dtype=np.intp) if groups is None else groups
-    return DefaultSolver(pattern, unknowns, groups, sharing)
+    return DefaultSolver(pattern, unknowns, groups, sharing, solves)
 
 
 class DefaultSolver:
-    """Factors a matrix if this process's share of the memory holds that, and iterates if not.
+    """Factors a matrix, unless that would not fit in memory or take longer than iterating.
 
     On one rank, the order of elimination depends on where the diagonal is zero, so there is a plan
     for each such set. Nearly every problem has just one.
     """
 
     def __init__(
-        self, pattern: sparse.csr_array, unknowns: np.ndarray, groups: np.ndarray, sharing: Sharing
+        self,
+        pattern: sparse.csr_array,
+        unknowns: np.ndarray,
+        groups: np.ndarray,
+        sharing: Sharing,
+        solves: float,
     ) -> None:
         self.order, self._is_alone = unknowns, sharing.comm is None
         self._diagonal_at = numbered(pattern).diagonal()[unknowns] - 1
-        plan = functools.partial(_plan, pattern, unknowns, groups, sharing)
+        plan = functools.partial(_plan, pattern, unknowns, groups, sharing, solves)
         self._solver_for = functools.lru_cache(2)(plan)
 
     def factor(self, values: np.ndarray) -> Factor:
@@ -69,16 +80,24 @@ def _plan(
     unknowns: np.ndarray,
     groups: np.ndarray,
     sharing: Sharing,
+    solves: float,
     constraints: bytes,
 ) -> Solver:
-    needed, share = 0.0, memory_limit(launch().local_size)
+    needed, operations, share = 0.0, 0.0, memory_limit(launch().local_size)
     if len(unknowns):
         tree = elimination_tree(pattern, unknowns, np.frombuffer(constraints, dtype=bool))
-        needed = _BYTES_PER_ENTRY * tree.counts.sum() * (_FOR_INTERFACES if sharing.comm else 1)
+        more = _FOR_INTERFACES if sharing.comm else 1
+        needed = _BYTES_PER_ENTRY * tree.counts.sum() * more
+        operations = np.square(tree.counts, dtype=float).sum() * more
     fits = not sharing.total(bool(needed > share))
-    if fits and sharing.comm is None:
-        return DirectSolver(pattern, unknowns, groups, tree)
-    from dinokit.pde.linear.large import LargeSolver
+    iterating = _OPERATIONS_OF_A_SOLVE * (solves + _SOLVES_OF_A_SET_UP) * sharing.total(pattern.nnz)
+
+    def make(factors: bool) -> Any:
+        if factors and sharing.comm is None:
+            return DirectSolver(pattern, unknowns, groups, tree)
+        from dinokit.pde.linear.large import LargeSolver
+
+        return LargeSolver(pattern, unknowns, groups, sharing, factors=factors)
 
     if not fits:
         logger.info(
@@ -86,4 +105,8 @@ def _plan(
             needed / 1e9,
             share / 1e9,
         )
-    return LargeSolver(pattern, unknowns, groups, sharing, factors=fits)
+    elif sharing.total(operations) > iterating:
+        from dinokit.pde.linear.large import HastySolver
+
+        return HastySolver(make(factors=False), lambda: make(factors=True))
+    return make(fits)

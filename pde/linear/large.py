@@ -1,6 +1,7 @@
-"""The default solvers for a matrix that lies on several ranks, or is too large to factor."""
+"""The default solvers for a matrix that lies on several ranks, or is too costly to factor."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,25 +10,30 @@ import numpy as np
 from scipy import sparse
 
 from dinokit.data.model import SolveError
-from dinokit.pde.linear.interface import Block, Factor, Submatrix
+from dinokit.pde.linear.interface import Block, Factor, Solver, Submatrix
 from dinokit.pde.linear.petsc import PIVOTED_LU, Method, PetscFactor, as_petsc, is_symmetric
 from dinokit.pde.linear.sharing import Sharing
 
 
-def _multigrid(prefix: str = "") -> str:
+def _multigrid(prefix: str = "", *more: str) -> str:
     """Return the options of hypre's algebraic multigrid, with the coarsening that suits 3D."""
     settings = "coarsen_type HMIS", "interp_type ext+i", "P_max 4", "strong_threshold 0.25"
     # Smoothing in the order of memory, not coarse points first, halves the time.
-    tuning = " ".join(f"-{prefix}pc_hypre_boomeramg_{one}" for one in (*settings, "no_CF"))
+    tuning = " ".join(f"-{prefix}pc_hypre_boomeramg_{one}" for one in (*settings, "no_CF", *more))
     return f"-{prefix}pc_type hypre {tuning}"
 
 
+# One sweep on the way down and its mirror image on the way up keep the cycle symmetric.
+_CG = "-ksp_type cg " + _multigrid(
+    "", "relax_type_down l1-Gauss-Seidel", "relax_type_up backward-l1-Gauss-Seidel"
+)
 _GMRES = (
     "-ksp_type gmres -ksp_pc_side right -ksp_rtol 1e-12 -ksp_gmres_restart 100 -ksp_max_it 3000"
 )
 _OPTIONS = {
     "factored": PIVOTED_LU,
-    "symmetric": f"-ksp_type cg -ksp_max_it 3000 {_multigrid()}",
+    "symmetric": f"{_CG} -ksp_max_it 3000",
+    "briefly": f"{_CG} -ksp_max_it 50",
     "unsymmetric": f"{_GMRES} {_multigrid()}",
     "saddle": f"{_GMRES} -pc_type fieldsplit -pc_fieldsplit_detect_saddle_point "
     "-pc_fieldsplit_type schur -pc_fieldsplit_schur_fact_type upper "
@@ -63,18 +69,24 @@ class LargeSolver:
 
     def factor(self, values: np.ndarray) -> Factor:
         """Prepare the matrix with these values as its `data`, or raise `SolveError`."""
+        kind, prepare = self.examine(values)
+        if self._factors:
+            return prepare(kind)
+        return _WithLastResort(prepare(kind), lambda: prepare("any"))  # Multigrid fails on waves.
+
+    def examine(self, values: np.ndarray) -> tuple[str, Callable[[str], Factor]]:
+        """Return the kind of method that suits a matrix, and what prepares it for any kind."""
         own = self._cut(values)
         rows, columns = self._scales(own)
         own.data *= np.repeat(rows, np.diff(own.indptr))
         own.data *= columns[own.indices]
         matrix = as_petsc(own, self._sharing)
-        del own
 
-        def prepared(kind: str) -> Factor:
-            return PetscFactor(self._methods[kind], matrix, self._sharing)
+        def prepare(kind: str) -> Factor:
+            inner = PetscFactor(self._methods[kind], matrix, self._sharing)
+            return _ScaledFactor(inner, rows, columns)
 
-        last_resort = None if self._factors else lambda: prepared("any")
-        return _ScaledFactor(prepared(self._kind(matrix)), last_resort, rows, columns)
+        return self._kind(matrix), prepare
 
     def _kind(self, matrix: Any) -> str:
         if self._factors:
@@ -104,26 +116,52 @@ class LargeSolver:
         return (signs * scales[:count])[groups], scales[count:][groups]
 
 
-@dataclass(eq=False)
-class _ScaledFactor(Factor):
-    """A factor of A, from the `inner` one of diag(`rows`) A diag(`columns`).
+class HastySolver:
+    """Iterates on a symmetric matrix for as long as that converges quickly, and else factors it."""
 
-    Multigrid fails on waves. The first solve that fails hands over to the `last_resort`.
-    """
+    def __init__(self, iterative: LargeSolver, make_direct: Callable[[], Solver]) -> None:
+        self.order, self._iterative = iterative.order, iterative
+        self._direct = functools.cache(make_direct)
+
+    def factor(self, values: np.ndarray) -> Factor:
+        """Prepare the matrix with these values as its `data`, or raise `SolveError`."""
+        (kind, prepare), values = self._iterative.examine(values), values.copy()
+        if kind == "symmetric":
+            return _WithLastResort(prepare("briefly"), lambda: self._direct().factor(values))
+        del prepare
+        return self._direct().factor(values)
+
+
+@dataclass(frozen=True, eq=False)
+class _ScaledFactor(Factor):
+    """A factor of A, from the `inner` one of diag(`rows`) A diag(`columns`)."""
 
     inner: Factor
-    last_resort: Callable[[], Factor] | None
     rows: np.ndarray
     columns: np.ndarray
 
     def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
         before, after = (self.columns, self.rows) if transpose else (self.rows, self.columns)
-        return after * self._try(lambda: self.inner.solve(before * b, transpose=transpose))
+        return after * self.inner.solve(before * b, transpose=transpose)
 
     def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
         before, after = (self.columns, self.rows) if transpose else (self.rows, self.columns)
         scaled = left @ sparse.diags_array(after), sparse.diags_array(before) @ b
-        return self._try(lambda: self.inner.solve_and_apply(*scaled, transpose=transpose))
+        return self.inner.solve_and_apply(*scaled, transpose=transpose)
+
+
+@dataclass(eq=False)
+class _WithLastResort(Factor):
+    """The first solve that fails hands over from the `inner` factor to the `last_resort`."""
+
+    inner: Factor
+    last_resort: Callable[[], Factor] | None
+
+    def solve(self, b: np.ndarray, *, transpose: bool = False) -> np.ndarray:
+        return self._try(lambda: self.inner.solve(b, transpose=transpose))
+
+    def _solve_and_apply(self, left: sparse.sparray, b: Block, transpose: bool) -> np.ndarray:
+        return self._try(lambda: self.inner.solve_and_apply(left, b, transpose=transpose))
 
     def _try(self, solve: Callable[[], np.ndarray]) -> np.ndarray:
         if self.last_resort is not None:

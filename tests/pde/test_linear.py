@@ -121,6 +121,21 @@ def test_saddle_points_and_waves_are_solved_in_any_units(monkeypatch, terms, has
         assert factor.solve_and_apply(back, loads, transpose=True) == pytest.approx(x, **close)
 
 
+@pytest.mark.parametrize(
+    ("terms", "iterates"), [({}, True), ({"drift": 20.0}, False), ({"waves": 900.0}, False)]
+)
+def test_a_costly_factorization_gives_way_only_to_a_quick_iteration(monkeypatch, terms, iterates):
+    monkeypatch.setattr(choice, "_OPERATIONS_OF_A_SOLVE", 0.1)
+    matrix, free, groups = flow(8, **terms)
+    free = free[groups[free] == 0]
+    x = np.random.default_rng(0).standard_normal(len(free))
+    for solves in (4, 10**4):
+        factor = choose_solver(matrix, free, "", solves=solves).factor(matrix.data)
+        assert factor.solve(matrix[free][:, free] @ x) == pytest.approx(x, abs=1e-8)
+        is_factored = isinstance(getattr(factor, "inner", factor), FrontalFactor)
+        assert is_factored != (iterates and solves == 4)
+
+
 @pytest.mark.parametrize("cells", [2, 3, 5, 8, 13])
 def test_a_free_pressure_or_a_floating_body_is_singular_in_any_units(cells):
     matrix, free, groups = flow(cells, drift=float(cells % 2), is_closed=True)
