@@ -17,6 +17,7 @@ dependencies:
   - pydantic
   - threadpoolctl
   - safetensors
+  - python-zlib-ng
   - pytest
   - setuptools<80
   - pip

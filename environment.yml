@@ -19,6 +19,7 @@ dependencies:
   - h5py
   - scipy
   - safetensors
+  - python-zlib-ng
   # Inference
   - arviz-stats
   - h5netcdf

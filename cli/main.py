@@ -31,7 +31,7 @@ _EXTRA_OF = {
     "pde": ("numba", "llvmlite", "sksparse", "netCDF4", "requests"),
     "cli": (
         *("typer", "rich", "matplotlib", "numpy", "scipy", "h5py", "pydantic", "pydantic_core"),
-        *("threadpoolctl", "safetensors", "meshio", "openpyxl", "pint", "filelock"),
+        *("threadpoolctl", "safetensors", "meshio", "openpyxl", "pint", "filelock", "zlib_ng"),
     ),
 }
 # These hold the extra `cli`, so a user who has nothing yet installs once and not twice.

@@ -3,13 +3,13 @@
 import json
 import secrets
 import time
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from dinokit.data.store import hdf5
 from dinokit.data.support.errors import DatasetError
@@ -90,7 +90,7 @@ class Shard:
 
 def checksum(row: np.ndarray) -> int:
     """Return the CRC-32 of one row of an array."""
-    return zlib.crc32(np.ascontiguousarray(row).data)
+    return zlib_ng.crc32(np.ascontiguousarray(row).data)  # zlib's own is six times slower.
 
 
 def shard_paths(folder: Path) -> list[Path]:
