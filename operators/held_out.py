@@ -124,8 +124,3 @@ class Errors:
             return fit_scatter(rows if matrix is None else (matrix @ rows.T).T)
         self._whole = self._whole or fit_scatter(rows)
         return self._whole
-
-
-def error_scatter(operator: Operator, matrix: Any = None) -> Scatter | None:
-    """Return `Errors.scatter`, if the operator knows its errors."""
-    return None if operator.held_out is None else Errors(operator).scatter(matrix)

@@ -1,7 +1,7 @@
 """An operator, a true model or both, with their prior. No solver is ever imported here."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,9 +11,6 @@ from dinokit.data.known import given_parts
 from dinokit.data.model import Model, SolveError, describe
 from dinokit.data.prior import Prior
 from dinokit.operators.operator import Operator
-
-if TYPE_CHECKING:
-    from dinokit.operators.inference.coordinates import WhiteModel
 
 
 def try_to_solve(model: Model, m: np.ndarray) -> Any | None:
@@ -130,13 +127,3 @@ class Models:
                 "with --prior DATA, or in Python pass one, as in `prior=DensePrior(mean, root)`."
             )
         return self.prior
-
-    def in_white(self, *, true: bool = False) -> WhiteModel:
-        """Return the operator, or else the true model, as a function of standard normal numbers."""
-        from dinokit.operators.inference.surrogate import Surrogate
-        from dinokit.operators.inference.truth import Truth
-
-        if self.operator is not None and not true:
-            return Surrogate(self.operator, self.require_prior())
-        assert self.truth is not None
-        return Truth(self.truth, self.require_prior(), self.output_size)

@@ -98,15 +98,6 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def split_like(tensor: Tensor, like: Any) -> Tensor:
-    """Undo `whole`, without communication."""
-    if not is_sharded(like):
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
-
-
 def shard_count(tensor: Any) -> int:
     """Return the number of distinct parts of a DTensor."""
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)

@@ -58,7 +58,7 @@ def cube(cells: int = 46, degree: int = 1, sensors: int = 50, comm: Any = MPI.CO
 
 def ring(cells: int = 40) -> Problem:
     """`darcy` on an unstructured mesh of a disc, with cells half as wide at its hole."""
-    circles, radius = [], 0.25
+    circles, radius = list[np.ndarray](), 0.25
     while not circles or radius < 1:
         step = (1 + 2 * radius) / (2 * cells)
         count = round(2 * np.pi * radius / step)

@@ -149,11 +149,6 @@ class ParameterDerivative:
             if not derivative.empty():
                 self._assemblers[slot] = MatrixAssembler(derivative, entity_maps(derivative))
 
-    @property
-    def is_zero(self) -> bool:
-        """Whether no part of the parameter is in the form."""
-        return not self._assemblers
-
     def assemble(self) -> sparse.csr_array:
         """Return the matrix (rows, dM) at the functions' current values."""
         blocks = [self._block(slot) for slot in self._slots]
