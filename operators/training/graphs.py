@@ -38,6 +38,7 @@ class _FusedRecording:
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self._groups, self._known = optimizer.param_groups, list[float]()
+        self._state = [tensor for own in optimizer.state.values() for tensor in own.values()]
         self._rates = torch.zeros(len(self._groups), dtype=torch.float32, device=device)
 
     @staticmethod
@@ -46,7 +47,8 @@ class _FusedRecording:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        before = [dict(group) for group in self._groups]
+        """Whatever runs inside has the rate 0, and leaves the state as it was."""
+        before, state = [dict(group) for group in self._groups], [t.clone() for t in self._state]
         for group, rate in zip(self._groups, self._rates, strict=True):
             group.update(lr=rate, capturable=True)
         try:
@@ -54,6 +56,8 @@ class _FusedRecording:
         finally:
             for group, own in zip(self._groups, before, strict=True):
                 group.update(own)
+        for tensor, kept in zip(self._state, state, strict=True):
+            tensor.copy_(kept)
 
     def replaying(self) -> contextlib.AbstractContextManager[None]:
         if (rates := [group["lr"] for group in self._groups]) != self._known:

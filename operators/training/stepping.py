@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _SHARE_OF_GPU_MEMORY = 0.6
 _PARTS_FOR_NOISE = 2
-_STEPS_THAT_REPAY_COMPILING = 50_000
+_STEPS_THAT_REPAY_COMPILING = 100_000
 
 
 class Stepper:
@@ -53,7 +53,8 @@ class Stepper:
             self._graphs = GraphedSteps(self._differentiate, self.optimizer, device)
         self._compiled = None
         if self._graphs is not None and not getattr(self.optimizer, "takes_curvature", False):
-            repays = steps >= _STEPS_THAT_REPAY_COMPILING
+            is_small = not settings.network_kind.is_full_resolution  # The others take minutes.
+            repays = is_small and steps >= _STEPS_THAT_REPAY_COMPILING
             if repays if settings.compile is None else settings.compile:
                 self._compiled = torch.compile(self._loss, dynamic=False)
 
