@@ -24,6 +24,7 @@ PACKAGE_OF = {
     "arviz_stats": "arviz-stats",
     "llvmlite": "numba",
     "neuralop": "neuraloperator",
+    "zlib_ng": "zlib-ng",
     "pydantic_core": "pydantic",
     "pytorch_optimizer": "pytorch-optimizer",
     "sklearn": "scikit-learn",

@@ -25,7 +25,9 @@ from launch import DINOKIT, run
 )
 def test_a_benchmark_runs_at_its_quick_size(command, name, column):
     rows = json.loads(command("benchmark", name, "--quick", "--json").succeeded().out)
-    values = [row[column] for row in rows if column in row]
+    added = [row[column] for row in rows if "added MB" in row]  # A small call may add none.
+    assert not added or min(added) >= 0 < max(added)
+    values = [row[column] for row in rows if column in row and "added MB" not in row]
     assert values
     assert min(values) > 0
     tolerance = 1e-5 if name == "infer" else 1e-6  # Operators work in float32.
