@@ -103,11 +103,12 @@ def propagate(
         if failures is None and summary.get("failed_solves"):
             failures = fit_failures(z[solved], z[~solved], solved.sum() / np.sum(~solved))
         network = precise_copy(operator, device_for(operator, _ROWS_AT_ONCE))
+        reach = np.inf if failures is None else reach_of_solves(operator)
         draws = _draw(models, s.samples, for_operator, progress)
-        many = np.vstack([_values(network, rows, failures, operator) for rows in draws])
+        many = np.vstack([_values(network, rows, failures, reach) for rows in draws])
         many, basis = many[np.isfinite(many).all(axis=1)], operator.output_basis
         _require_enough(len(many), s.samples, "draws have a solution, as far as the operator knows")
-        paired = None if models.truth is None else _values(network, z, failures, operator)
+        paired = None if models.truth is None else _values(network, z, failures, reach)
         parts, width = [], max(1, _NUMBERS_AT_ONCE // s.samples)
         for own in (slice(start, start + width) for start in range(0, len(basis.mean), width)):
             values = (basis.decoder[own] @ many.T).T + basis.mean[own]
@@ -169,13 +170,13 @@ def _draw(
 
 
 def _values(
-    network: nn.Module, z: np.ndarray, failures: Failures | None, operator: Operator
+    network: nn.Module, z: np.ndarray, failures: Failures | None, reach: float
 ) -> np.ndarray:
     """Return reduced outputs, which are NaN where a solve is foreseen to fail."""
     y = evaluated(network, z)
     if failures is None:
         return y
-    return np.where(failures.foresee(z, y, reach_of_solves(operator))[:, None], np.nan, y)
+    return np.where(failures.foresee(z, y, reach)[:, None], np.nan, y)
 
 
 def _require_enough(count: int, total: int, what: str) -> None:
