@@ -13,7 +13,7 @@ import scipy
 from scipy import sparse
 
 from dinokit.data.model import SolveError
-from dinokit.pde.linear.interface import Block, Factor, Solver, Submatrix
+from dinokit.pde.linear.interface import Block, Factor, Solver, Submatrix, transposed
 
 
 def left_out(modes: np.ndarray) -> np.ndarray:
@@ -29,13 +29,13 @@ class SolverWithMeans:
     ) -> None:
         self.order = np.concatenate([inner.order, last])
         self._inner, self._means = inner, means[:, self.order].T
-        self._columns = Submatrix(pattern, self.order, last, transpose=False)
-        self._rows = Submatrix(pattern, last, self.order, transpose=True)
+        self._columns = Submatrix(pattern, self.order, last)
+        self._rows = Submatrix(pattern, last, self.order)
 
     def factor(self, values: np.ndarray) -> Factor:
         """Factor the matrix with these values as its `data`, or raise `SolveError`."""
-        cuts = self._columns, self._rows
-        borders = tuple(np.hstack([cut(values).toarray(), self._means]) for cut in cuts)
+        cuts = self._columns(values), transposed(self._rows(values))
+        borders = tuple(np.hstack([cut.toarray(), self._means]) for cut in cuts)
         return _FactorWithMeans(self._inner.factor(values), borders, self._means.shape[1])
 
 

@@ -176,7 +176,7 @@ class ParameterDerivative:
     def _cut(self, pattern: Any, expansion: Any) -> Callable[[np.ndarray], Any]:
         if expansion is not None and expansion.nnz <= _SHORT_ROW * expansion.shape[0]:
             return Product(pattern, self._rows, sparse.csr_array(expansion))
-        cut = Submatrix(pattern, self._rows, np.arange(pattern.shape[1]), transpose=False)
+        cut = Submatrix(pattern, self._rows, np.arange(pattern.shape[1]))
         if expansion is None:
             return cut
 

@@ -87,7 +87,7 @@ class DirectSolver:
 
     @cached_property
     def _cut(self) -> Submatrix:
-        return Submatrix(self._pattern, self.order, self.order, transpose=False)
+        return Submatrix(self._pattern, self.order, self.order)
 
     @cached_property
     def _pivoting(self) -> Solver:

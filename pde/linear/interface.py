@@ -55,16 +55,14 @@ class Solver(Protocol):
 class Submatrix:
     """Cuts the same rows and columns out of many matrices with one pattern."""
 
-    def __init__(
-        self, pattern: sparse.csr_array, rows: np.ndarray, columns: np.ndarray, *, transpose: bool
-    ) -> None:
+    def __init__(self, pattern: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> None:
         part = numbered(pattern)[rows][:, columns]
         part.sort_indices()
         part.data -= 1
-        self._positions = part.T if transpose else part
+        self._positions = part
 
     def __call__(self, values: np.ndarray) -> sparse.sparray:
-        """Return that part of the matrix with these values as its `data`: CSC if transposed."""
+        """Return that part of the matrix with these values as its `data`."""
         return with_data(self._positions, values.take(self._positions.data))
 
 

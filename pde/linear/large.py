@@ -63,7 +63,7 @@ class LargeSolver:
         factors: bool,
     ) -> None:
         self.order, self._groups, self._sharing, self._factors = order, groups, sharing, factors
-        self._cut = Submatrix(pattern, order, order, transpose=False)
+        self._cut = Submatrix(pattern, order, order)
         self._group_count = 1 + max(sharing.gathered(groups.max(initial=0)))
         self._methods = {kind: Method(options, _REMEDY) for kind, options in _OPTIONS.items()}
 

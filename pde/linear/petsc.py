@@ -31,7 +31,7 @@ class PetscSolver:
         self, pattern: sparse.csr_array, order: np.ndarray, options: str, sharing: Sharing
     ) -> None:
         self.order, self._sharing, self._method = order, sharing, Method(options)
-        self._cut = Submatrix(pattern, order, order, transpose=False)
+        self._cut = Submatrix(pattern, order, order)
 
     def factor(self, values: np.ndarray) -> Factor:
         """Prepare the matrix with these values as its `data`."""
